@@ -1,0 +1,80 @@
+//! The small transactional store that holds disks, shares, each shard's epoch and checkpoint, and a key per extent.
+//!
+//! It is never called for a read or a write of user data.
+
+pub mod record;
+
+use futures_util::future::LocalBoxFuture;
+
+/// etcd's default limits, which every coordinator enforces so that a single node meets them first.
+pub const TRANSACTION_OPERATIONS_MAX: usize = 128;
+pub const TRANSACTION_BYTES_MAX: usize = 1536 << 10;
+
+/// Counts committed transactions. The first is 1.
+pub type Revision = u64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: String,
+    pub value: Vec<u8>,
+    /// The transaction that last wrote this key.
+    pub revision: Revision,
+}
+
+/// Changes that happen together, and only if every expectation holds.
+#[derive(Clone, Debug, Default)]
+pub struct Transaction {
+    /// Keys and the revision that each must have; `None` if it must be absent.
+    pub expectations: Vec<(String, Option<Revision>)>,
+    /// Keys and their new values; `None` deletes.
+    pub changes: Vec<(String, Option<Vec<u8>>)>,
+}
+
+impl Transaction {
+    pub fn expect(mut self, key: impl Into<String>, revision: Option<Revision>) -> Self {
+        self.expectations.push((key.into(), revision));
+        self
+    }
+
+    pub fn put(mut self, key: impl Into<String>, value: Vec<u8>) -> Self {
+        self.changes.push((key.into(), Some(value)));
+        self
+    }
+
+    pub fn delete(mut self, key: impl Into<String>) -> Self {
+        self.changes.push((key.into(), None));
+        self
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// Nothing was changed.
+    #[error("another change to the coordinator came first")]
+    Conflict,
+    /// Nothing was changed.
+    #[error("the transaction is larger than the coordinator allows")]
+    TooLarge,
+    /// A change may or may not have happened.
+    #[error("the coordinator is unavailable: {0}")]
+    Unavailable(String),
+    #[error("the coordinator's data is damaged: {0}")]
+    Damaged(String),
+    #[error(transparent)]
+    Record(#[from] record::Error),
+}
+
+pub type Answer<'a, T> = LocalBoxFuture<'a, Result<T, Error>>;
+
+pub trait Coordinator: Send + Sync {
+    fn get<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Entry>>;
+
+    /// Every key that starts with `prefix`, in order, as of one revision.
+    fn list<'a>(&'a self, prefix: &'a str) -> Answer<'a, Vec<Entry>>;
+
+    /// Durable when it returns.
+    fn commit(&self, transaction: Transaction) -> Answer<'_, Revision>;
+
+    /// The newest revision; 0 while nothing was ever committed.
+    fn revision(&self) -> Answer<'_, Revision>;
+}

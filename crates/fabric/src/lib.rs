@@ -1,0 +1,1 @@
+//! Replicated append-only extents

@@ -1,0 +1,1 @@
+//! Names, permissions and quotas for every file protocol

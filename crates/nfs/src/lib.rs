@@ -1,0 +1,1 @@
+//! NFS, MOUNT and the portmapper

@@ -1,0 +1,1 @@
+//! One node: wiring and background jobs

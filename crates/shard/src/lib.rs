@@ -1,0 +1,1 @@
+//! Journal, index, caches and cleaner

@@ -1,0 +1,1 @@
+//! The shipped engine in a seeded simulation
