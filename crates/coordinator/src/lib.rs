@@ -2,9 +2,12 @@
 //!
 //! It is never called for a read or a write of user data.
 
+mod embedded;
 pub mod record;
 
 use futures_util::future::LocalBoxFuture;
+
+pub use embedded::Embedded;
 
 /// etcd's default limits, which every coordinator enforces so that a single node meets them first.
 pub const TRANSACTION_OPERATIONS_MAX: usize = 128;

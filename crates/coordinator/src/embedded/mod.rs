@@ -1,0 +1,136 @@
+//! The coordinator of a single node: two redb files in its data directory.
+//!
+//! One thread owns the files, so no core ever waits for them, a request runs to its end even if its future is
+//! dropped, and the commits that gather during one flush share the next. The caller keeps other processes out.
+
+mod backend;
+mod mirror;
+mod replica;
+
+use std::iter;
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+
+use tokio::sync::oneshot;
+
+use self::mirror::Mirror;
+use self::replica::Outcome;
+use crate::{
+    Answer, Coordinator, Entry, Error, Revision, TRANSACTION_BYTES_MAX, TRANSACTION_OPERATIONS_MAX, Transaction,
+};
+
+/// Bounds the pages that one flush copies, and so the free space that the file needs.
+const BATCH_REQUESTS_MAX: usize = 64;
+
+enum Request {
+    Commit(Transaction, oneshot::Sender<Outcome>),
+    Read(Box<dyn FnOnce(&mut Mirror) + Send>),
+}
+
+pub struct Embedded {
+    /// `None` only while dropping.
+    worker: Option<(mpsc::Sender<Request>, JoinHandle<()>)>,
+}
+
+impl Embedded {
+    pub fn exists(directory: &Path) -> bool {
+        mirror::exists(directory)
+    }
+
+    /// Makes the files if neither exists. Blocks while it verifies them.
+    pub fn open(directory: &Path) -> Result<Self, Error> {
+        Self::start(Mirror::open(directory, false)?)
+    }
+
+    /// Changes nothing on the disk, and refuses commits.
+    pub fn open_read_only(directory: &Path) -> Result<Self, Error> {
+        Self::start(Mirror::open(directory, true)?)
+    }
+
+    /// Says why only one of the two files is in use.
+    pub async fn warning(&self) -> Option<String> {
+        self.read(|mirror| Ok(mirror.warning.clone())).await.unwrap_or_else(|error| Some(error.to_string()))
+    }
+
+    fn start(mirror: Mirror) -> Result<Self, Error> {
+        let (requests, received) = mpsc::channel();
+        let thread = thread::Builder::new().name("coordinator".into()).spawn(move || serve(mirror, &received));
+        Ok(Self { worker: Some((requests, thread.map_err(|error| Error::Unavailable(error.to_string()))?)) })
+    }
+
+    fn ask<T: 'static>(&self, request: impl FnOnce(oneshot::Sender<Result<T, Error>>) -> Request) -> Answer<'_, T> {
+        let (answer, answered) = oneshot::channel();
+        if let Some((requests, _)) = &self.worker {
+            let _ = requests.send(request(answer));
+        }
+        Box::pin(async { answered.await.map_err(|_| Error::Unavailable("its thread has ended".into()))? })
+    }
+
+    fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&mut Mirror) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<'_, T> {
+        self.ask(|answer| Request::Read(Box::new(move |mirror| drop(answer.send(read(mirror))))))
+    }
+}
+
+fn serve(mut mirror: Mirror, requests: &mpsc::Receiver<Request>) {
+    while let Ok(first) = requests.recv() {
+        let (mut batch, mut answers, mut reads) = (Vec::new(), Vec::new(), Vec::new());
+        for request in iter::once(first).chain(requests.try_iter()).take(BATCH_REQUESTS_MAX) {
+            match request {
+                Request::Commit(transaction, answer) => {
+                    batch.push(transaction);
+                    answers.push(answer);
+                }
+                Request::Read(read) => reads.push(read),
+            }
+        }
+        if !batch.is_empty() {
+            let outcomes = mirror.commit(&batch).unwrap_or_else(|error| vec![Err(error); batch.len()]);
+            iter::zip(answers, outcomes).for_each(|(answer, outcome)| drop(answer.send(outcome)));
+        }
+        reads.into_iter().for_each(|read| read(&mut mirror));
+    }
+}
+
+impl Drop for Embedded {
+    /// Waits, so that the files can be opened again at once.
+    fn drop(&mut self) {
+        if let Some((requests, thread)) = self.worker.take() {
+            drop(requests);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Coordinator for Embedded {
+    fn get<'a>(&'a self, key: &'a str) -> Answer<'a, Option<Entry>> {
+        let key = key.to_owned();
+        self.read(move |mirror| mirror.read(|replica| replica.get(&key)))
+    }
+
+    fn list<'a>(&'a self, prefix: &'a str) -> Answer<'a, Vec<Entry>> {
+        let prefix = prefix.to_owned();
+        self.read(move |mirror| mirror.read(|replica| replica.list(&prefix)))
+    }
+
+    fn commit(&self, transaction: Transaction) -> Answer<'_, Revision> {
+        let Transaction { expectations, changes } = &transaction;
+        let expected_bytes: usize = expectations.iter().map(|(key, _)| key.len()).sum();
+        let changed_bytes: usize =
+            changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
+        // As in etcd, comparisons and changes are counted apart.
+        if expectations.len().max(changes.len()) > TRANSACTION_OPERATIONS_MAX
+            || expected_bytes + changed_bytes > TRANSACTION_BYTES_MAX
+        {
+            return Box::pin(async { Err(Error::TooLarge) });
+        }
+        self.ask(|answer| Request::Commit(transaction, answer))
+    }
+
+    fn revision(&self) -> Answer<'_, Revision> {
+        self.read(|mirror| Ok(mirror.revision()))
+    }
+}

@@ -1,0 +1,236 @@
+//! The embedded coordinator on real files. A copy of the files of an open one is what `kill -9` leaves.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tempfile::TempDir;
+use weft_coordinator::{
+    Coordinator, Embedded, Entry, Error, TRANSACTION_BYTES_MAX, TRANSACTION_OPERATIONS_MAX, Transaction,
+};
+
+const FILES: [&str; 2] = ["coordinator-1.redb", "coordinator-2.redb"];
+const PAGE_BYTES: usize = 4096;
+/// The part of redb's first page that it uses.
+const HEADER_BYTES: usize = 320;
+
+fn run<T>(future: impl Future<Output = T>) -> T {
+    weft_runtime::block_on(future).unwrap()
+}
+
+/// In memory, since some tests flush thousands of times.
+fn directory() -> TempDir {
+    tempfile::tempdir_in("/dev/shm").unwrap()
+}
+
+fn put(key: &str, value: &str) -> Transaction {
+    Transaction::default().put(key, value.into())
+}
+
+fn fill(coordinator: &Embedded, keys: usize) -> Vec<Entry> {
+    let keys: Vec<_> =
+        (0..keys as u64).map(|key| format!("extent/{:016x}", key.wrapping_mul(u64::MAX / 1021))).collect();
+    let transactions = keys.chunks(100).map(|keys| {
+        keys.iter().fold(Transaction::default(), |transaction, key| transaction.put(key, key.repeat(2).into()))
+    });
+    run(async {
+        join_all(transactions.map(|transaction| coordinator.commit(transaction))).await;
+        coordinator.commit(put("last", "commit")).await.unwrap();
+        coordinator.list("").await.unwrap()
+    })
+}
+
+fn contents(directory: &Path) -> [Vec<u8>; 2] {
+    FILES.map(|name| fs::read(directory.join(name)).unwrap())
+}
+
+fn restore(contents: &[Vec<u8>; 2]) -> TempDir {
+    let directory = directory();
+    for (name, bytes) in FILES.iter().zip(contents) {
+        fs::write(directory.path().join(name), bytes).unwrap();
+    }
+    directory
+}
+
+fn entries(opened: Result<Embedded, Error>) -> Result<Vec<Entry>, Error> {
+    run(opened?.list(""))
+}
+
+#[test]
+fn a_transaction_happens_whole_and_only_if_its_expectations_hold() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    run(async {
+        assert_eq!(coordinator.revision().await.unwrap(), 0);
+        assert_eq!(coordinator.commit(put("a/1", "x").put("b", vec![]).expect("a/1", None)).await.unwrap(), 1);
+        for stale in [None, Some(2)] {
+            let refused = coordinator.commit(put("a/2", "y").expect("a/1", stale)).await;
+            assert!(matches!(refused, Err(Error::Conflict)));
+        }
+        assert_eq!(coordinator.commit(put("a/0", "z").delete("b").expect("a/1", Some(1))).await.unwrap(), 2);
+        coordinator.commit(put("a0", "")).await.unwrap();
+        assert_eq!(coordinator.get("b").await.unwrap(), None);
+    });
+    drop(coordinator);
+    let listed = run(Embedded::open(directory.path()).unwrap().list("a/")).unwrap();
+    let entry = |key: &str, value: &str, revision| Entry { key: key.into(), value: value.into(), revision };
+    assert_eq!(listed, [entry("a/0", "z", 2), entry("a/1", "x", 1)]);
+}
+
+#[test]
+fn of_racing_commits_one_wins_even_if_nobody_waits_for_it() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    let claim = |value: &str| coordinator.commit(put("owner", value).expect("owner", None));
+    drop(claim("first"));
+    let outcomes = run(join_all((0..200).map(|_| claim("later"))));
+    assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::Conflict))));
+    assert_eq!(run(coordinator.get("owner")).unwrap().unwrap().value, b"first");
+}
+
+#[test]
+fn transactions_past_the_limits_are_refused() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    let deletes = |count| (0..count).fold(Transaction::default(), |all, key| all.delete(format!("{key}")));
+    let bytes = |count| Transaction::default().put("k", vec![0; count - 1]);
+    for (largest, refused) in [
+        (deletes(TRANSACTION_OPERATIONS_MAX), deletes(TRANSACTION_OPERATIONS_MAX + 1)),
+        (bytes(TRANSACTION_BYTES_MAX), bytes(TRANSACTION_BYTES_MAX + 1)),
+    ] {
+        run(coordinator.commit(largest)).unwrap();
+        assert!(matches!(run(coordinator.commit(refused)), Err(Error::TooLarge)));
+    }
+}
+
+#[test]
+fn a_flipped_bit_in_one_file_loses_nothing_and_in_both_is_never_wrong() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    let expected = fill(&coordinator, 150);
+    let killed = contents(directory.path());
+    drop(coordinator);
+    let (mut random, mut refusals) = (StdRng::seed_from_u64(1), 0);
+    for sound in [killed, contents(directory.path())] {
+        let bytes = sound[0].len().min(sound[1].len());
+        let page_starts =
+            (1..bytes / PAGE_BYTES).flat_map(|page| (0..64).step_by(3).map(move |bit| page * PAGE_BYTES * 8 + bit));
+        let anywhere: Vec<_> = (0..300).map(|_| random.random_range(0..bytes * 8)).collect();
+        for bit in (0..HEADER_BYTES * 8).chain(page_starts).chain(anywhere) {
+            let mut damaged = sound.clone();
+            let file = random.random_range(0..2);
+            damaged[file][bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(entries(Embedded::open(restore(&damaged).path())).unwrap(), expected, "bit {bit}");
+            if bit >= HEADER_BYTES * 8 {
+                damaged[1 - file][bit / 8] ^= 1 << (bit % 8);
+                match entries(Embedded::open(restore(&damaged).path())) {
+                    Ok(found) => assert_eq!(found, expected, "bit {bit}"),
+                    Err(error) => {
+                        assert!(matches!(error, Error::Damaged(_)), "{error}");
+                        refusals += 1;
+                    }
+                }
+            }
+        }
+    }
+    assert!(refusals > 50);
+}
+
+#[test]
+fn a_lost_empty_or_stale_file_is_rebuilt_and_can_then_stand_alone() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    let stale = contents(directory.path());
+    let expected = fill(&coordinator, 300);
+    for (bad, good) in [(0, 1), (1, 0)] {
+        for replacement in [None, Some(&Vec::new()), Some(&stale[bad])] {
+            let copy = restore(&contents(directory.path()));
+            let path = copy.path().join(FILES[bad]);
+            replacement.map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes)).unwrap();
+            assert_eq!(entries(Embedded::open(copy.path())).unwrap(), expected);
+            fs::remove_file(copy.path().join(FILES[good])).unwrap();
+            assert_eq!(entries(Embedded::open(copy.path())).unwrap(), expected);
+        }
+    }
+}
+
+#[test]
+fn rot_while_it_runs_is_repaired_from_the_other_file() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    // More than the cache holds.
+    let mut expected = fill(&coordinator, 40_000);
+    for name in FILES {
+        let file = File::options().write(true).open(directory.path().join(name)).unwrap();
+        for offset in (0..file.metadata().unwrap().len()).step_by(PAGE_BYTES).skip(1) {
+            file.write_all_at(b"rot", offset + 2).unwrap();
+        }
+        for entry in expected.iter_mut().step_by(500) {
+            entry.revision =
+                run(coordinator.commit(Transaction::default().put(&entry.key, entry.value.clone()))).unwrap();
+        }
+        assert!(run(coordinator.list("")).unwrap() == expected);
+        assert_eq!(run(coordinator.warning()), None);
+    }
+}
+
+#[test]
+fn reading_only_reports_a_bad_file_and_changes_nothing() {
+    let directory = directory();
+    assert!(Embedded::open_read_only(directory.path()).is_err() && !Embedded::exists(directory.path()));
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    let expected = fill(&coordinator, 10);
+    let mut damaged = contents(directory.path());
+    damaged[0][0] ^= 1;
+    let copy = restore(&damaged);
+    let reader = Embedded::open_read_only(copy.path()).unwrap();
+    assert!(run(reader.warning()).unwrap().contains(FILES[0]));
+    assert!(run(reader.commit(put("a", "b"))).is_err());
+    assert_eq!(entries(Ok(reader)).unwrap(), expected);
+    assert!(contents(copy.path()) == damaged);
+}
+
+#[test]
+fn a_file_of_a_newer_release_is_refused_and_kept() {
+    let directory = directory();
+    drop(Embedded::open(directory.path()).unwrap());
+    let database = redb::Database::open(directory.path().join(FILES[1])).unwrap();
+    let write = database.begin_write().unwrap();
+    write.open_table(redb::TableDefinition::<(), &[u8]>::new("header")).unwrap().insert((), &[2, 0][..]).unwrap();
+    write.commit().unwrap();
+    drop(database);
+    for _ in 0..2 {
+        assert!(entries(Embedded::open(directory.path())).unwrap_err().to_string().contains("newer release"));
+    }
+}
+
+#[test]
+fn the_files_are_small_and_have_room_to_double() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    fill(&coordinator, 2000);
+    for name in FILES {
+        let file = fs::metadata(directory.path().join(name)).unwrap();
+        assert!((2 * file.len()..3 << 20).contains(&(file.blocks() * 512)), "{file:?}");
+    }
+}
+
+#[test]
+#[ignore = "a measurement: run it with --ignored --nocapture"]
+fn half_a_million_keys_open_within_a_second_of_a_crash() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    fill(&coordinator, 500_000);
+    let killed = contents(directory.path());
+    let copy = restore(&killed);
+    let started = Instant::now();
+    let reopened = Embedded::open(copy.path()).unwrap();
+    let opened = started.elapsed();
+    assert_eq!(run(reopened.list("extent/")).unwrap().len(), 500_000);
+    println!("{} MiB a file, open after {opened:?}, listed after {:?}", killed[0].len() >> 20, started.elapsed());
+    assert!(opened.as_secs() < 1);
+}
