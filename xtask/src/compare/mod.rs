@@ -1,0 +1,144 @@
+//! `cargo xtask compare`: the cases, their targets, and the interleaved runs that measure them.
+//!
+//! Every run of every server is a [`Trial`]: fresh namespaces, a fresh folder and a fresh server process.
+
+mod server;
+mod table;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::PossibleValuesParser;
+use clap::value_parser;
+use serde::{Deserialize, Serialize};
+
+use self::server::Kind;
+use self::table::Row;
+use self::trial::{Sample, Scenario, Trial};
+use crate::shell::{Run, cargo, command, install_packages, is_root, target_directory};
+
+const SERVER_CORE: &str = "0";
+const CLIENT_CORE: &str = "1";
+
+/// A case: its name, what it runs, and what its samples are held against.
+struct Case(&'static str, Scenario, &'static [Row]);
+
+const CASES: &[Case] = &[
+    Case("write-1m", Scenario::Cached, &[Row::against_ganesha("write-1m", 1.3)]),
+    Case("read-1m", Scenario::Cached, &[Row::against_ganesha("read-1m", 1.0)]),
+    Case("read-4k-q1", Scenario::Cached, &[Row::against_ganesha("read-4k-q1", 1.0)]),
+    Case("read-4k", Scenario::Cached, &[Row::against_ganesha("read-4k", 2.5)]),
+    Case("getattr", Scenario::Cached, &[Row::against_ganesha("getattr", 2.5)]),
+    Case("sync-write-4k-q1", Scenario::Cached, &[Row::against_ganesha("sync-write-4k-q1", 1.3)]),
+    Case("sync-write-4k", Scenario::Cached, &[Row::against_ganesha("sync-write-4k", 6.0)]),
+    Case("mixed-8k", Scenario::Cached, &[Row::against_ganesha("mixed-8k", 4.0)]),
+    Case("small-files", Scenario::Cached, &[Row::against_ganesha("small-files", 4.0)]),
+    Case("uncached-read", Scenario::Uncached, &[Row::against_ganesha("uncached-read", 2.0)]),
+    Case(
+        "cold-read",
+        Scenario::ColdRead,
+        &[
+            Row::against("cold, written in order", trial::READ_LIMIT, 0.8),
+            Row::against("cold, written at random", trial::READ_LIMIT, 0.5),
+            Row::against("cold, after the cleaner", trial::READ_LIMIT, 0.8),
+        ],
+    ),
+    Case("full-pool", Scenario::FullPool, &[Row::against("full-pool", "fresh pool", 1.0 / 3.0).with_p99_under(20.0)]),
+    Case(
+        "many-files",
+        Scenario::ManyFiles,
+        &[
+            Row::against("many-files lookup", "a tenth: lookup", 1.0 / 3.0),
+            Row::against("many-files create", "a tenth: create", 1.0 / 3.0),
+            Row::against("many-files list", "a tenth: list", 1.0 / 3.0),
+        ],
+    ),
+    Case("restart", Scenario::Restart, &[Row::within_seconds("restart", 2.0)]),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to measure; `cached` is the first nine [default: cached]
+    #[arg(value_parser = PossibleValuesParser::new(CASES.iter().map(|case| case.0).chain(["cached", "all"])))]
+    cases: Vec<String>,
+    /// Run one server only
+    #[arg(long)]
+    only: Option<Kind>,
+    /// Runs of each case; the table shows the median
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
+    runs: u32,
+    /// A folder on the disk to measure [default: target/tmp]
+    #[arg(long)]
+    directory: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+/// The options that reach a trial.
+#[derive(clap::Args, Clone, Serialize, Deserialize)]
+struct Settings {
+    /// Timed seconds in each run
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    seconds: u32,
+    /// Files in the many-files case
+    #[arg(long, default_value_t = 10_000_000)]
+    files: u64,
+    /// Record the server's core with perf into FILE while timing; the last timed step's profile remains
+    #[arg(long, value_name = "FILE")]
+    perf: Option<PathBuf>,
+    /// Measure this weft program instead of building one
+    #[arg(long, value_name = "FILE")]
+    weft: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    ensure!(is_root()?, "each server runs in namespaces of its own: run this as root");
+    install_packages(if args.settings.perf.is_some() { "fio linux-perf" } else { "fio" })?;
+    let mut settings = args.settings.clone();
+    if settings.weft.is_none() {
+        cargo("build --release --package weft").run()?;
+        settings.weft = Some(target_directory()?.join("release/weft"));
+    }
+
+    let named = |name: &str| args.cases.iter().any(|case| case == name);
+    let cached = args.cases.is_empty() || named("cached");
+    let chosen = |case: &&Case| named("all") || named(case.0) || (cached && case.1 == Scenario::Cached);
+    let mut samples = table::Samples::new();
+    for Case(name, scenario, _) in CASES.iter().filter(chosen) {
+        for _ in 0..args.runs {
+            for &kind in scenario.servers().iter().filter(|&&kind| args.only.is_none_or(|only| only == kind)) {
+                let trial = Trial { case: (*name).to_owned(), scenario: *scenario, kind, settings: settings.clone() };
+                for (label, sample) in isolate(&trial, args).with_context(|| format!("{name} on {kind:?}"))? {
+                    eprintln!("{kind:?}, {label}: {sample}");
+                    samples.entry((kind, label)).or_default().push(sample);
+                }
+            }
+        }
+    }
+    table::print(CASES.iter().filter(chosen).flat_map(|case| case.2), &samples);
+    println!("\nMedian of {} runs. Servers on core {SERVER_CORE}, client on core {CLIENT_CORE}.", args.runs);
+    Ok(())
+}
+
+/// Runs this program again, as `trial`, inside new namespaces.
+fn isolate(trial: &Trial, args: &Args) -> Result<BTreeMap<String, Sample>> {
+    let directory = args.directory.clone().unwrap_or(target_directory()?.join("tmp"));
+    let mut peer = command("tests/tools/peer");
+    peer.arg(if trial.kind == Kind::Weft { "none" } else { "ganesha" }).arg(&directory);
+    peer.args(["--", "taskset", "-c", CLIENT_CORE]).arg(std::env::current_exe()?);
+    peer.args(["trial", &serde_json::to_string(trial)?]).env("SERVER_CPUS", SERVER_CORE);
+    if trial.scenario == Scenario::Uncached {
+        peer.env("MEMORY_MIB", trial.scenario.memory_mib().to_string());
+    }
+    let samples = serde_json::from_str(&peer.read()?)?;
+    // Deleting the trial's folder leaves the file system with work, which the next server must not pay for.
+    command("sync --file-system").arg(directory).run()?;
+    Ok(samples)
+}
+
+pub fn run_trial(json: &str) -> Result<()> {
+    println!("{}", serde_json::to_string(&serde_json::from_str::<Trial>(json)?.run()?)?);
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! The server of a trial: a Weft node that the trial starts and stops, or the Ganesha that `peer` has started.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::SERVER_CORE;
+use crate::shell::{Run, command};
+
+/// Quiet for longer than the cleaner waits before it takes an idle pool as its chance.
+const QUIET_SECONDS: u32 = 15;
+/// Clock ticks, of a hundred a second, that a quiet node may still use in one.
+const QUIET_TICKS_MAX: u64 = 2;
+const BUSY_SECONDS_MAX: u32 = 600;
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Kind {
+    Weft,
+    Ganesha,
+}
+
+/// Where `weft bench` sends its load, and which process it watches.
+pub struct Endpoint {
+    pub url: String,
+    pub pid: u32,
+}
+
+impl Endpoint {
+    pub fn ganesha() -> Result<Self> {
+        Ok(Self { url: env::var("NFS_URL")?, pid: env::var("SERVER_PID")?.parse()? })
+    }
+}
+
+/// The trial's own folder.
+pub fn folder() -> Result<PathBuf> {
+    Ok(env::var("PEER_DIR")?.into())
+}
+
+/// A running Weft node with default settings. Dropping it kills it and deletes its data.
+pub struct Node {
+    serve: Command,
+    process: Child,
+    data: PathBuf,
+}
+
+impl Node {
+    pub fn start(weft: &Path, memory_mib: u64, pool_mib: Option<u64>) -> Result<Self> {
+        let data = folder()?.join("node");
+        let mut serve = command(&format!("taskset -c {SERVER_CORE}"));
+        serve.arg(weft).args(["serve", "--memory", &format!("{memory_mib}MiB"), "--data"]).arg(&data);
+        if let Some(size) = pool_mib {
+            fs::create_dir_all(data.join("pool"))?;
+            serve.arg("--disk").arg(format!("{}/pool,size={size}MiB", data.display()));
+        }
+        let process = launch(&mut serve)?;
+        Ok(Self { serve, process, data })
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint { url: "nfs://127.0.0.1/default".to_owned(), pid: self.process.id() }
+    }
+
+    pub fn restart(&mut self) -> Result<()> {
+        command(&format!("kill -TERM {}", self.process.id())).run()?;
+        let status = self.process.wait()?;
+        ensure!(status.success(), "the node did not stop cleanly ({status})");
+        self.start_again()
+    }
+
+    pub fn kill(&mut self) -> Result<()> {
+        self.process.kill()?;
+        self.process.wait()?;
+        Ok(())
+    }
+
+    pub fn start_again(&mut self) -> Result<()> {
+        self.process = launch(&mut self.serve)?;
+        Ok(())
+    }
+
+    /// Waits until the node has no background work left, judged by its use of the processor.
+    pub fn wait_until_quiet(&self) -> Result<()> {
+        let (start, mut before, mut quiet_seconds) = (Instant::now(), self.cpu_ticks()?, 0);
+        while quiet_seconds < QUIET_SECONDS {
+            ensure!(start.elapsed().as_secs() < BUSY_SECONDS_MAX.into(), "the idle node never goes quiet");
+            thread::sleep(Duration::from_secs(1));
+            let now = self.cpu_ticks()?;
+            quiet_seconds = if now - before > QUIET_TICKS_MAX { 0 } else { quiet_seconds + 1 };
+            before = now;
+        }
+        Ok(())
+    }
+
+    fn cpu_ticks(&self) -> Result<u64> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
+        let (_, after_name) = stat.rsplit_once(')').context("a process's stat has its name")?;
+        // utime and stime, the 14th and 15th fields in proc(5).
+        after_name.split_whitespace().skip(11).take(2).map(|ticks| Ok(ticks.parse::<u64>()?)).sum()
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        // Whatever fails here ends with the trial's namespaces and folder.
+        let _ = self.kill();
+        let _ = fs::remove_dir_all(&self.data);
+    }
+}
+
+fn launch(serve: &mut Command) -> Result<Child> {
+    let log = env::var("WEFT_LOG").unwrap_or("warn".to_owned());
+    let mut process = serve.env("WEFT_LOG", log).stdout(Stdio::piped()).spawn()?;
+    // Borrowed, so that the pipe stays open for the lines that follow.
+    let output = BufReader::new(process.stdout.as_mut().context("the output is piped")?);
+    if !output.lines().map_while(Result::ok).any(|line| line.starts_with("Weft is ready")) {
+        bail!("the node ended before it was ready ({})", process.wait()?);
+    }
+    Ok(process)
+}

@@ -1,0 +1,151 @@
+//! The Markdown table of a comparison. A row's figures all come from the run with the median rate, except for peak
+//! memory, which is the worst of any run.
+
+use std::collections::BTreeMap;
+
+use super::server::Kind;
+use super::trial::{Sample, Usage};
+
+const COLUMNS: [&str; 12] = [
+    "Case",
+    "Weft, ops/s",
+    "Against",
+    "Its ops/s",
+    "Ratio",
+    "Target",
+    "Weft CPU, µs/op (whole core)",
+    "Its CPU",
+    "p99, ms",
+    "Client CPU",
+    "Peak memory of limit",
+    "Notes",
+];
+const RESIDENT_PERCENT_MAX: u64 = 120;
+
+/// Every run's sample, by server and label.
+pub type Samples = BTreeMap<(Kind, String), Vec<Sample>>;
+
+pub struct Row {
+    label: &'static str,
+    target: Target,
+    p99_milliseconds_max: Option<f64>,
+}
+
+enum Target {
+    /// At least this multiple of another sample's rate.
+    Ratio(f64, Kind, &'static str),
+    Seconds(f64),
+}
+
+impl Row {
+    pub const fn against_ganesha(label: &'static str, ratio: f64) -> Self {
+        Self { label, target: Target::Ratio(ratio, Kind::Ganesha, label), p99_milliseconds_max: None }
+    }
+
+    pub const fn against(label: &'static str, baseline: &'static str, ratio: f64) -> Self {
+        Self { label, target: Target::Ratio(ratio, Kind::Weft, baseline), p99_milliseconds_max: None }
+    }
+
+    pub const fn within_seconds(label: &'static str, seconds: f64) -> Self {
+        Self { label, target: Target::Seconds(seconds), p99_milliseconds_max: None }
+    }
+
+    pub const fn with_p99_under(self, milliseconds: f64) -> Self {
+        Self { p99_milliseconds_max: Some(milliseconds), ..self }
+    }
+
+    fn cells(&self, samples: &Samples) -> [String; COLUMNS.len()] {
+        let runs = |kind, label: &str| samples.get(&(kind, label.to_owned())).map_or(&[][..], Vec::as_slice);
+        let own_runs = runs(Kind::Weft, self.label);
+        let (own, peak) = (median(own_runs), cell(peak_memory(own_runs), |percent| format!("{percent}%")));
+        let peak = judged(peak, peak_memory(own_runs).map(|percent| percent <= RESIDENT_PERCENT_MAX));
+        let (ratio_min, kind, label) = match self.target {
+            Target::Ratio(ratio, kind, label) => (ratio, kind, label),
+            Target::Seconds(limit) => {
+                let mut cells = <[String; _]>::default();
+                cells[0] = self.label.to_owned();
+                cells[1] = cell(own, |own| format!("{:.2} s", own.seconds));
+                cells[5] = judged(format!("{limit} s"), own.map(|own| own.seconds <= limit));
+                return cells;
+            }
+        };
+        let other = median(runs(kind, label));
+        let ratio = own.zip(other).map(|(own, other)| own.rate() / other.rate());
+        let p99 = own.and_then(|own| own.latency_microseconds.get("p99")).map(|microseconds| microseconds / 1e3);
+        let notes = [own.map(|own| own.note.clone()), other.map(|other| other.note.clone()), own.and_then(disk_writes)];
+        [
+            self.label.to_owned(),
+            cell(own, |own| format!("{:.0}", own.rate())),
+            if kind == Kind::Weft { label.to_owned() } else { format!("{kind:?}") },
+            cell(other, |other| format!("{:.0}", other.rate())),
+            cell(ratio, |ratio| format!("{ratio:.2}x")),
+            judged(format!("{ratio_min:.2}x"), ratio.map(|ratio| ratio >= ratio_min)),
+            cell(own, cpu_per_operation),
+            cell(other, cpu_per_operation),
+            judged(
+                cell(p99, |p99| format!("{p99:.2}")),
+                p99.zip(self.p99_milliseconds_max).map(|(p99, max)| p99 < max),
+            ),
+            cell(own.or(other), |sample| format!("{:.0}%", sample.client_cpu_percent)),
+            peak,
+            notes.into_iter().flatten().filter(|note| !note.is_empty()).collect::<Vec<_>>().join("; "),
+        ]
+    }
+}
+
+pub fn print<'a>(rows: impl Iterator<Item = &'a Row>, samples: &Samples) {
+    println!("| {} |\n|{}", COLUMNS.join(" | "), " --- |".repeat(COLUMNS.len()));
+    rows.for_each(|row| println!("| {} |", row.cells(samples).join(" | ")));
+}
+
+/// Of an even number of runs, the slower of the middle two.
+fn median(runs: &[Sample]) -> Option<&Sample> {
+    let mut sorted: Vec<_> = runs.iter().collect();
+    sorted.sort_by(|left, right| right.rate().total_cmp(&left.rate()));
+    sorted.get(runs.len() / 2).copied()
+}
+
+fn peak_memory(runs: &[Sample]) -> Option<u64> {
+    runs.iter().filter_map(|run| Some(run.server?.peak_resident_bytes * 100 / run.memory_limit_bytes)).max()
+}
+
+fn cpu_per_operation(sample: &Sample) -> String {
+    let scale = 1e6 / sample.operations as f64;
+    let text = |usage: Usage| format!("{:.1} ({:.1})", usage.process_seconds * scale, usage.cores_seconds * scale);
+    cell(sample.server, text)
+}
+
+fn disk_writes(sample: &Sample) -> Option<String> {
+    let per_byte = sample.server?.disk_written_bytes as f64 / sample.written_bytes as f64;
+    (sample.written_bytes > 0).then(|| format!("{per_byte:.2} bytes to disk per byte"))
+}
+
+fn cell<T>(value: Option<T>, text: impl FnOnce(T) -> String) -> String {
+    value.map(text).unwrap_or_default()
+}
+
+fn judged(text: String, met: Option<bool>) -> String {
+    if met == Some(false) { text + " **missed**" } else { text }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn runs(rates: [u64; 3]) -> Vec<Sample> {
+        rates.map(|operations| Sample { operations, seconds: 1.0, ..Sample::default() }).to_vec()
+    }
+
+    #[test]
+    fn a_ratio_is_of_medians_and_a_miss_is_marked() {
+        let samples = Samples::from([
+            ((Kind::Weft, "case".to_owned()), runs([900, 200, 100])),
+            ((Kind::Ganesha, "case".to_owned()), runs([10, 110, 100])),
+        ]);
+        assert_eq!(
+            Row::against_ganesha("case", 2.0).cells(&samples)[1..6],
+            ["200", "Ganesha", "100", "2.00x", "2.00x"]
+        );
+        assert_eq!(Row::against_ganesha("case", 2.5).cells(&samples)[5], "2.50x **missed**");
+    }
+}
