@@ -1,1 +1,3 @@
 //! NFS, MOUNT and the portmapper
+
+pub mod wire;

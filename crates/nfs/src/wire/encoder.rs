@@ -1,0 +1,113 @@
+//! Encoded records that wait for a socket.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+
+use bytes::{Buf, Bytes};
+
+use super::framer::LAST_FRAGMENT;
+use super::rpc::{Call, Credentials, Procedure};
+use super::{Sink, Xdr};
+
+/// Up to here a copy is cheaper than another part in a vectored write, and it does not pin a large cache buffer.
+const COPY_BYTES_MAX: usize = 16 << 10;
+
+/// A queue of bytes, read through [`Buf`]. Small values are copied into one buffer, large payloads are only shared.
+#[derive(Default)]
+pub struct Encoder {
+    buffer: Vec<u8>,
+    /// How much of `buffer` has been read.
+    sent: usize,
+    /// Each payload, and the position in `buffer` before which it belongs.
+    payloads: VecDeque<(usize, Bytes)>,
+    payload_bytes: usize,
+}
+
+impl Encoder {
+    /// Appends a call as one record.
+    pub fn call<P: Procedure>(&mut self, xid: u32, credentials: &Credentials, arguments: &P) {
+        self.record(&Call::of::<P>(xid, credentials.clone()), arguments);
+    }
+
+    /// Appends a record of one fragment.
+    #[inline]
+    pub fn record(&mut self, header: &impl Xdr, body: &impl Xdr) {
+        (LAST_FRAGMENT | (header.encoded_bytes() + body.encoded_bytes()) as u32).encode(self);
+        header.encode(self);
+        body.encode(self);
+    }
+
+    /// The size of the buffer, used or not.
+    pub fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
+    /// Frees all memory but that of the unread bytes.
+    pub fn shrink(&mut self) {
+        self.buffer = self.buffer[self.sent..].to_vec();
+        self.payloads.iter_mut().for_each(|(position, _)| *position -= self.sent);
+        self.sent = 0;
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        let mut from = self.sent;
+        let tail = &self.buffer[self.payloads.back().map_or(from, |(position, _)| *position)..];
+        let pairs = self.payloads.iter().flat_map(move |(position, payload)| {
+            [&self.buffer[std::mem::replace(&mut from, *position)..*position], payload]
+        });
+        pairs.chain([tail]).filter(|part| !part.is_empty())
+    }
+}
+
+impl Sink for Encoder {
+    #[inline]
+    fn put(&mut self, bytes: &[u8]) {
+        self.buffer.put(bytes);
+    }
+
+    fn share(&mut self, chunks: &[Bytes]) {
+        let bytes: usize = chunks.iter().map(Bytes::len).sum();
+        if bytes <= COPY_BYTES_MAX {
+            return self.buffer.share(chunks);
+        }
+        self.payloads.extend(chunks.iter().map(|chunk| (self.buffer.len(), chunk.clone())));
+        self.payload_bytes += bytes;
+    }
+}
+
+impl Buf for Encoder {
+    fn remaining(&self) -> usize {
+        self.buffer.len() - self.sent + self.payload_bytes
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.parts().next().unwrap_or_default()
+    }
+
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        slices.iter_mut().zip(self.parts()).map(|(slice, part)| *slice = IoSlice::new(part)).count()
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        assert!(count <= self.remaining());
+        while let Some((position, payload)) = self.payloads.front_mut()
+            && count >= *position - self.sent
+        {
+            count -= *position - self.sent;
+            self.sent = *position;
+            let taken = count.min(payload.len());
+            payload.advance(taken);
+            self.payload_bytes -= taken;
+            count -= taken;
+            if !payload.is_empty() {
+                break;
+            }
+            self.payloads.pop_front();
+        }
+        self.sent += count;
+        if !self.has_remaining() {
+            self.buffer.clear();
+            self.sent = 0;
+        }
+    }
+}

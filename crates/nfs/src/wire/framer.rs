@@ -1,0 +1,126 @@
+//! Record marking (RFC 5531, section 11): cuts a byte stream into records.
+//!
+//! A record that arrives whole is a slice of the input. Any other is gathered in a buffer that the caller must first
+//! allow. If it has one fragment it ends on a sector boundary there, so the payload of a WRITE, which is the record's
+//! tail, can go to a disk without another copy.
+
+use bytes::{Buf, BufMut, Bytes};
+use weft_disk::{Buffer, SECTOR_BYTES};
+
+pub(super) const LAST_FRAGMENT: u32 = 1 << 31;
+const MARKER_BYTES: usize = 4;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a record of {bytes} bytes or more is over the limit of {bytes_max}")]
+pub struct Oversized {
+    pub bytes: usize,
+    pub bytes_max: usize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Frame {
+    Record(Bytes),
+    /// The input is used up.
+    NeedsInput,
+    /// Call [`Framer::make_room`], which allocates `bytes`. `arrived` says whether the input holds the whole fragment.
+    NeedsRoom {
+        bytes: usize,
+        arrived: bool,
+    },
+}
+
+pub struct Framer {
+    record_bytes_max: usize,
+    /// The current fragment's marker, of which `marker_bytes` have arrived.
+    marker: u32,
+    marker_bytes: usize,
+    /// The length of the record's earlier fragments.
+    earlier_bytes: usize,
+    /// Holds `padding_bytes`, and then the record so far.
+    room: Option<Buffer>,
+    padding_bytes: usize,
+}
+
+impl Framer {
+    pub fn new(record_bytes_max: usize) -> Self {
+        Self { record_bytes_max, marker: 0, marker_bytes: 0, earlier_bytes: 0, room: None, padding_bytes: 0 }
+    }
+
+    /// Takes bytes from the front of `input` until a record is complete. The stream cannot go on after an error.
+    pub fn next(&mut self, input: &mut Bytes) -> Result<Frame, Oversized> {
+        loop {
+            while self.marker_bytes < MARKER_BYTES {
+                let Ok(byte) = input.try_get_u8() else { return Ok(Frame::NeedsInput) };
+                self.marker = self.marker << 8 | u32::from(byte);
+                self.marker_bytes += 1;
+            }
+            let (bytes, missing) = (self.announced_bytes(), self.missing_bytes());
+            if bytes > self.record_bytes_max {
+                return Err(Oversized { bytes, bytes_max: self.record_bytes_max });
+            }
+            let (last, arrived) = (self.is_last(), missing <= input.len());
+            match &mut self.room {
+                Some(room) => room.put((&mut *input).take(missing)),
+                None if last && arrived => {
+                    self.marker_bytes = 0;
+                    return Ok(Frame::Record(input.split_to(missing)));
+                }
+                None if missing == 0 => {}
+                None => return Ok(Frame::NeedsRoom { bytes: self.room_bytes(), arrived }),
+            }
+            if !arrived {
+                return Ok(Frame::NeedsInput);
+            }
+            self.marker_bytes = 0;
+            self.earlier_bytes = if last { 0 } else { bytes };
+            if let Some(room) = self.room.take_if(|_| last) {
+                // A short record must not pin the room that was made for the longest.
+                let short = room.len() < room.capacity();
+                let record = room.freeze().split_off(self.padding_bytes);
+                return Ok(Frame::Record(if short { Bytes::copy_from_slice(&record) } else { record }));
+            }
+        }
+    }
+
+    /// Answers [`Frame::NeedsRoom`].
+    pub fn make_room(&mut self) {
+        let mut room = Buffer::with_capacity(self.room_bytes());
+        self.padding_bytes = if self.is_last() { room.capacity() - self.announced_bytes() } else { 0 };
+        room.put_bytes(0, self.padding_bytes);
+        self.room = Some(room);
+    }
+
+    /// Where the stream's next bytes belong, if at least `bytes_min` of a fragment are missing. After
+    /// [`Frame::NeedsInput`], receiving into it saves a copy.
+    pub fn gap(&mut self, bytes_min: usize) -> Option<impl BufMut> {
+        let missing = (self.marker_bytes == MARKER_BYTES).then(|| self.missing_bytes())?;
+        Some(self.room.as_mut().filter(|_| missing >= bytes_min)?.limit(missing))
+    }
+
+    /// Whether a record has begun and not ended.
+    pub fn is_midway(&self) -> bool {
+        self.marker_bytes > 0 || self.room.is_some()
+    }
+
+    /// How much of the current record is in its buffer.
+    pub fn gathered_bytes(&self) -> usize {
+        self.room.as_ref().map_or(0, |room| room.len() - self.padding_bytes)
+    }
+
+    fn is_last(&self) -> bool {
+        self.marker & LAST_FRAGMENT != 0
+    }
+
+    fn announced_bytes(&self) -> usize {
+        self.earlier_bytes + (self.marker & !LAST_FRAGMENT) as usize
+    }
+
+    fn missing_bytes(&self) -> usize {
+        self.announced_bytes() - self.gathered_bytes()
+    }
+
+    /// A record of unknown length gets room for the longest at once: growing would wait for memory while holding some.
+    fn room_bytes(&self) -> usize {
+        if self.is_last() { self.announced_bytes() } else { self.record_bytes_max }.next_multiple_of(SECTOR_BYTES)
+    }
+}

@@ -1,0 +1,19 @@
+//! The messages of every RPC program, each declared once for encoder and decoder, client and server.
+//!
+//! Decoding never panics, never allocates from a length that the peer sent, and gives names and payloads as slices of
+//! the record. A client appends calls with [`Encoder::call`], writes the encoder out as a [`bytes::Buf`], cuts what
+//! comes back into records with a [`Framer`], and reads each with [`rpc::decode_reply`].
+
+#[macro_use]
+mod declare;
+mod encoder;
+mod framer;
+pub mod mount;
+pub mod nfs3;
+pub mod portmap;
+pub mod rpc;
+mod xdr;
+
+pub use encoder::Encoder;
+pub use framer::{Frame, Framer, Oversized};
+pub use xdr::{Chunks, Decoder, Handle, List, Malformed, Opaque, Sink, Words, Xdr};
