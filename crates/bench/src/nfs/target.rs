@@ -1,0 +1,82 @@
+//! The address of an export: `nfs://HOST[:PORT]/PATH[?mountport=PORT]`.
+
+use std::str::FromStr;
+
+use percent_encoding::percent_decode_str;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// A name or an IP address, without brackets.
+    pub host: String,
+    /// The portmapper is asked for a port that is not given.
+    pub nfs_port: Option<u16>,
+    pub mount_port: Option<u16>,
+    pub path: Vec<u8>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; a target looks like nfs://HOST[:PORT]/PATH[?mountport=PORT]")]
+pub struct BadTarget(&'static str);
+
+impl FromStr for Target {
+    type Err = BadTarget;
+
+    fn from_str(text: &str) -> Result<Self, BadTarget> {
+        let port = |text: &str| text.parse().map_err(|_| BadTarget("a port is a number up to 65535"));
+        let url = text.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("nfs"));
+        let (_, rest) = url.ok_or(BadTarget("it does not start with nfs://"))?;
+        let (rest, mount_port) = match rest.split_once('?') {
+            Some((rest, query)) => (rest, Some(query.strip_prefix("mountport=").ok_or(BadTarget("unknown option"))?)),
+            None => (rest, None),
+        };
+        let (authority, path) = rest.split_at(rest.find('/').ok_or(BadTarget("the path is missing"))?);
+        let (host, nfs_port) = match authority.rsplit_once(':') {
+            Some((host, port)) if !authority.ends_with(']') => (host, Some(port)),
+            _ => (authority, None),
+        };
+        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(address) => address,
+            None if host.is_empty() => return Err(BadTarget("the host is missing")),
+            None if host.contains(':') => return Err(BadTarget("an IPv6 address needs brackets")),
+            None => host,
+        };
+        Ok(Self {
+            host: host.to_owned(),
+            nfs_port: nfs_port.map(port).transpose()?,
+            mount_port: mount_port.map(port).transpose()?,
+            path: percent_decode_str(path).collect(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_are_optional_and_paths_are_decoded() {
+        for (text, host, nfs_port, mount_port, path) in [
+            ("nfs://filer/a/b", "filer", None, None, "/a/b"),
+            (" NFS://10.0.0.1:2050/my%20files?mountport=7 ", "10.0.0.1", Some(2050), Some(7), "/my files"),
+            ("nfs://[::1]/", "::1", None, None, "/"),
+            ("nfs://[::1]:9/x", "::1", Some(9), None, "/x"),
+        ] {
+            let expected = Target { host: host.to_owned(), nfs_port, mount_port, path: path.into() };
+            assert_eq!(text.parse::<Target>().unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_bad_target_is_told_its_fault() {
+        for (text, fault) in [
+            ("filer:/share", "nfs://"),
+            ("nfs://filer", "path is missing"),
+            ("nfs:///share", "host is missing"),
+            ("nfs://filer:99999/share", "65535"),
+            ("nfs://::1/share", "brackets"),
+            ("nfs://filer/share?vers=4", "unknown option"),
+        ] {
+            assert!(text.parse::<Target>().unwrap_err().0.contains(fault), "{text}");
+        }
+    }
+}
