@@ -90,8 +90,10 @@ fn current() -> io::Result<Rc<RefCell<Ring>>> {
         return Ok(ring);
     }
     let uring = IoUring::new(DEPTH as u32)?;
+    // SAFETY: the descriptor stays open for as long as it is registered; see the order of `Ring`'s fields.
+    let completions = unsafe { AsyncFd::register_with_interest(uring.as_raw_fd(), Interest::READABLE) }?;
     let ring = Rc::new(RefCell::new(Ring {
-        completions: AsyncFd::with_interest(uring.as_raw_fd(), Interest::READABLE)?,
+        completions,
         uring,
         slots: (0..DEPTH).map(|_| None).collect(),
         free_slots: (0..DEPTH).collect(),

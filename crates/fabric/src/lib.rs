@@ -1,1 +1,149 @@
-//! Replicated append-only extents
+//! Replicated append-only extents.
+//!
+//! A [`Fabric`] pools the node's disks. A shard's [`Owner`] appends through [`Stream`]s and reads by [`Address`]. An
+//! append is acknowledged only when it and all earlier appends to its extent are on stable storage on every replica.
+//! Once sealed, an extent never changes, though its replicas may.
+
+mod append;
+mod catalogue;
+mod extent;
+mod fabric;
+mod joining;
+mod label;
+mod member;
+mod owner;
+mod pool;
+mod recovery;
+mod repair;
+mod stream;
+mod tail;
+mod walk;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use append::{APPEND_BYTES_MAX, checksum};
+pub use extent::{Extent, ExtentStatus};
+pub use fabric::{Access, Fabric, Health};
+pub use joining::DiskConfig;
+pub use member::{DiskState, DiskStatus};
+pub use owner::Owner;
+pub use pool::Room;
+pub use stream::{Appended, Stream};
+pub use walk::{Found, Step, Walk};
+
+pub const COPIES_MAX: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ShardId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct DiskId(pub u64);
+
+/// An extent's number within its shard: the epoch that made it, then a counter. It only grows, and is never 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Sequence(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ExtentId {
+    pub shard: ShardId,
+    pub sequence: Sequence,
+}
+
+/// A byte of one of a shard's extents.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Address {
+    pub extent: Sequence,
+    pub offset: u32,
+}
+
+impl Address {
+    pub fn plus(self, bytes: u32) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Class {
+    Fast,
+    Capacity,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StreamKind {
+    Journal,
+    Data,
+    Index,
+}
+
+/// How many copies a shard asks for. It gets fewer while there are fewer healthy places.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Copies {
+    /// Two, as soon as there are two places.
+    Auto,
+    Exactly(u8),
+}
+
+impl Copies {
+    /// The copies that a shard gets while there are this many healthy places.
+    pub fn within(self, places: usize) -> usize {
+        let asked = match self {
+            Self::Auto => 2,
+            Self::Exactly(count) => count.min(COPIES_MAX),
+        };
+        usize::from(asked).min(places).max(1)
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the disks are full")]
+    NoSpace,
+    /// Every copy is wrong. Trying again will not help.
+    #[error("{0}")]
+    Damaged(String),
+    /// A disk that is needed is gone or does not answer. A change may or may not have happened.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The shard was closed or has a later owner, or the fabric is open only for reading.
+    #[error("this owner may no longer change the shard")]
+    Fenced,
+    /// The disks and the coordinator do not belong together. An administrator must act.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Coordinator(#[from] weft_coordinator::Error),
+    #[error(transparent)]
+    Record(#[from] weft_coordinator::record::Error),
+}
+
+impl fmt::Display for ShardId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
+impl fmt::Display for DiskId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
+impl fmt::Display for Sequence {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
+impl fmt::Display for ExtentId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}-{}", self.shard, self.sequence)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "byte {} of extent {}", self.offset, self.extent)
+    }
+}

@@ -1,0 +1,148 @@
+//! Reading an extent's appends in order, each from whichever replica has it intact, and on past damage.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::append::{Header, Kind, SECTOR};
+use crate::catalogue::State;
+use crate::member::Member;
+use crate::{Address, Error, Extent};
+
+/// Read at once among small appends, and while searching for the next one.
+const WINDOW_BYTES: u32 = 1 << 20;
+/// After an append this long, skipping the next payload is quicker than reading through it.
+const LONG_APPEND_BYTES: u32 = 256 << 10;
+
+pub struct Walk {
+    extent: Arc<Extent>,
+    pub(crate) readers: Vec<Reader>,
+    offset: u32,
+    end: u32,
+    window_bytes: u32,
+}
+
+pub enum Step {
+    Append(Found),
+    /// No replica has an append that starts in this range.
+    Gap {
+        offset: u32,
+        bytes: u32,
+    },
+}
+
+/// An append whose header and summary are intact. Its payload has not been checked.
+pub struct Found {
+    pub summary: Bytes,
+    pub payload: Address,
+    /// Where the next append starts.
+    pub end: Address,
+    pub(crate) offset: u32,
+    pub(crate) header: Header,
+}
+
+impl Found {
+    /// With header, summary and padding.
+    pub fn total_bytes(&self) -> u32 {
+        self.header.total_bytes()
+    }
+}
+
+pub(crate) struct Reader {
+    pub member: Arc<Member>,
+    start: u32,
+    window: Bytes,
+    /// The last offset at which the file could not be read, or had ended.
+    pub unknown_at: Option<u32>,
+    /// Below this, a large read has failed, so sectors are read only as they are needed.
+    careful_until: u32,
+}
+
+impl Extent {
+    /// Walks a sealed extent from `offset`, which is 0 or where an append starts.
+    pub fn walk(self: Arc<Self>, offset: u32) -> Result<Walk, Error> {
+        match self.state() {
+            State::Sealed { length } => Ok(Walk::new(self, offset, length)),
+            _ => Err(Error::Unavailable(format!("extent {} could not be recovered", self.id))),
+        }
+    }
+}
+
+impl Walk {
+    pub(crate) fn new(extent: Arc<Extent>, offset: u32, end: u32) -> Self {
+        let reader = |member| Reader { member, start: 0, window: Bytes::new(), unknown_at: None, careful_until: 0 };
+        let readers = extent.members().into_iter().filter(|member| member.holds(extent.id)).map(reader).collect();
+        Self { extent, readers, offset: offset.max(SECTOR), end, window_bytes: WINDOW_BYTES }
+    }
+
+    /// The next append that the stream's user wrote, or the next gap.
+    pub async fn next(&mut self) -> Option<Step> {
+        loop {
+            match self.step().await? {
+                Step::Append(found) if found.header.kind != Kind::Content => {}
+                step => return Some(step),
+            }
+        }
+    }
+
+    pub(crate) async fn step(&mut self) -> Option<Step> {
+        let gap_start = self.offset;
+        while self.offset < self.end {
+            if let Some(found) = self.find().await {
+                if self.offset > gap_start {
+                    break;
+                }
+                self.offset = found.end.offset;
+                self.window_bytes = if found.header.total_bytes() < LONG_APPEND_BYTES { WINDOW_BYTES } else { SECTOR };
+                return Some(Step::Append(found));
+            }
+            self.offset += SECTOR;
+            self.window_bytes = WINDOW_BYTES;
+        }
+        (self.offset > gap_start).then(|| Step::Gap { offset: gap_start, bytes: self.offset - gap_start })
+    }
+
+    async fn find(&mut self) -> Option<Found> {
+        let (offset, site) = (self.offset, self.extent.site(self.offset));
+        let ahead_bytes = self.window_bytes.min(self.end - offset);
+        for reader in &mut self.readers {
+            let sector = reader.read(&self.extent, offset, SECTOR, ahead_bytes).await;
+            let Some(header) = sector.and_then(|sector| Header::parse(&sector, site)) else { continue };
+            let head =
+                reader.read(&self.extent, offset, header.summary_end().next_multiple_of(SECTOR), ahead_bytes).await;
+            if let Some(summary) = head.and_then(|head| header.summary(&head)) {
+                let start = Address { extent: self.extent.id.sequence, offset };
+                let (payload, end) = (start.plus(header.payload_start()), start.plus(header.total_bytes()));
+                return Some(Found { summary, payload, end, offset, header });
+            }
+        }
+        None
+    }
+}
+
+impl Reader {
+    /// Exactly `bytes` at `offset`. If the disk must be asked, it is asked for at least `ahead_bytes`.
+    pub async fn read(&mut self, extent: &Extent, offset: u32, bytes: u32, ahead_bytes: u32) -> Option<Bytes> {
+        let within = |start: u32, window: &Bytes| {
+            let skipped = offset.checked_sub(start)? as usize;
+            (skipped + bytes as usize <= window.len()).then(|| window.slice(skipped..skipped + bytes as usize))
+        };
+        if let Some(held) = within(self.start, &self.window) {
+            return Some(held);
+        }
+        let mut read = None;
+        if offset >= self.careful_until && ahead_bytes > bytes {
+            read = extent.read_sectors(&self.member, offset, ahead_bytes).await.ok();
+            self.careful_until = if read.is_none() { offset + ahead_bytes } else { 0 };
+        }
+        if read.is_none() {
+            read = extent.read_sectors(&self.member, offset, bytes).await.ok();
+        }
+        (self.start, self.window) = (offset, read.unwrap_or_default());
+        let held = within(self.start, &self.window);
+        if held.is_none() {
+            self.unknown_at = self.unknown_at.max(Some(offset));
+        }
+        held
+    }
+}

@@ -1,0 +1,229 @@
+//! Deciding what the cleaner moves, over all of a node's shards.
+//!
+//! Garbage is cheapest to clean late, so while clients are busy it only keeps a margin of free space ahead of them. When
+//! they are quiet it empties sparse extents, to give the host its space back, and sorts what was written at random.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use weft_fabric::{ExtentStatus, Sequence, StreamKind};
+
+use crate::resources::Budget;
+use crate::{Engine, Error, Shard};
+
+pub(crate) const TICK: Duration = Duration::from_secs(1);
+/// Clients are quiet below this many operations a second.
+const QUIET_RATE: u64 = 200;
+const QUIET_TIME_MIN: Duration = Duration::from_secs(2);
+/// Streams seal themselves well within this of their last append. After that, a look would find nothing new.
+const SURVEY_TIME_MAX: Duration = Duration::from_secs(60);
+/// When space is short, an extent is worth cleaning if one part in this many is dead.
+const DEAD_FRACTION_MIN: u64 = 16;
+/// What a round's own index pages and half-empty extents may cost. It must gain more.
+const ROUND_COST_BYTES: u64 = 64 << 10;
+const QUIET_GAIN_BYTES_MIN: u64 = 1 << 20;
+/// A round ends after moving this much, so that what it has emptied is freed and waiting writers are answered.
+const ROUND_BYTES_MAX: u64 = 1 << 30;
+const CHUNKS_SORTED_AT_ONCE: usize = 2;
+/// Before an extent that could not be emptied is tried again.
+const RETRY_PAUSE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    Quiet,
+    Short,
+    Starving,
+}
+
+#[derive(Default)]
+pub(crate) struct Cleaner {
+    /// The clients' operations at the last look, and its time.
+    operations: (u64, Duration),
+    last_busy: Duration,
+    last_fruitless: Duration,
+    /// By shard instance.
+    tried: BTreeMap<(u32, Sequence), Duration>,
+}
+
+struct Victim {
+    shard: Arc<Shard>,
+    status: ExtentStatus,
+    live_bytes: u64,
+    /// The dead bytes gained for each byte moved, with a bonus for age: old data will not die by itself soon.
+    merit: f64,
+}
+
+impl Cleaner {
+    /// Does one round if there is cause. Returns whether another should follow at once.
+    pub async fn pass(&mut self, engine: &Engine) -> bool {
+        let (resources, shards) = (&engine.resources, engine.shards());
+        let now = resources.world.monotonic();
+        let is_quiet = self.is_quiet(engine);
+        let is_short =
+            shards.iter().map(|shard| budget(shard)).any(|budget| budget.free_bytes < budget.wanted_free_bytes());
+        let urgency = if resources.is_starving.swap(false, Ordering::SeqCst) {
+            Urgency::Starving
+        } else if is_short && now >= self.last_fruitless + TICK {
+            Urgency::Short
+        } else {
+            Urgency::Quiet
+        };
+        let has_news = |shard: &Arc<Shard>| {
+            now < shard.state.lock().last_change + SURVEY_TIME_MAX || !shard.fragmented.lock().is_empty()
+        };
+        if urgency != Urgency::Starving && !((is_quiet || urgency == Urgency::Short) && shards.iter().any(has_news)) {
+            return false;
+        }
+
+        self.tried.retain(|_, &mut when| now < when + RETRY_PAUSE);
+        if urgency == Urgency::Starving {
+            resources.rounds.send_modify(|rounds| rounds.begun += 1);
+        }
+        let is_fruitful = self.round(engine, &shards, urgency).await;
+        if urgency == Urgency::Starving {
+            resources.rounds.send_modify(|rounds| (rounds.ended, rounds.was_fruitless) = (rounds.begun, !is_fruitful));
+        }
+        if !is_fruitful {
+            self.last_fruitless = resources.world.monotonic();
+        }
+        is_fruitful || (is_quiet && urgency != Urgency::Starving && self.sort(engine, &shards).await)
+    }
+
+    fn is_quiet(&mut self, engine: &Engine) -> bool {
+        let now = engine.resources.world.monotonic();
+        let operations: u64 = engine.shards().iter().map(|shard| shard.state.lock().operations).sum();
+        let (before, since) = self.operations;
+        if operations.saturating_sub(before) > QUIET_RATE * (now - since).as_secs().max(1) {
+            (self.operations, self.last_busy) = ((operations, now), now);
+        } else if now >= since + TICK {
+            self.operations = (operations, now);
+        }
+        now >= self.last_busy + QUIET_TIME_MIN
+    }
+
+    /// Returns whether it is worth another.
+    async fn round(&mut self, engine: &Engine, shards: &[Arc<Shard>], urgency: Urgency) -> bool {
+        let dropped_bytes =
+            || shards.iter().map(|shard| shard.upkeep.dropped_bytes.load(Ordering::Relaxed)).sum::<u64>();
+        let dropped_before = dropped_bytes();
+        let is_starving =
+            || shards.iter().map(|shard| budget(shard)).any(|budget| budget.free_bytes < budget.reserved_bytes / 2);
+        let mut victims = self.choose(shards, urgency);
+        if urgency == Urgency::Starving || victims.is_empty() {
+            // Garbage shows only when it is settled, and can be cleaned only when its extent is sealed.
+            let was_settled = shards.iter().all(|shard| shard.state.lock().is_settled());
+            for shard in shards {
+                note(
+                    shard,
+                    if urgency == Urgency::Quiet {
+                        shard.merge(&BTreeSet::new()).await
+                    } else {
+                        shard.settle_evacuating(&BTreeSet::new()).await
+                    },
+                );
+            }
+            if urgency == Urgency::Starving && !is_starving() {
+                return true;
+            }
+            victims = self.choose(shards, urgency);
+            if urgency == Urgency::Starving && victims.is_empty() {
+                for shard in shards {
+                    note(shard, shard.seal_streams().await.and(shard.merge(&BTreeSet::new()).await));
+                }
+                victims = self.choose(shards, urgency);
+                if victims.is_empty() && !was_settled {
+                    return true;
+                }
+            }
+        }
+
+        let (mut moved_bytes, mut cleaned) = (0, BTreeMap::<u32, (Arc<Shard>, BTreeSet<Sequence>)>::new());
+        for Victim { shard, status, live_bytes, .. } in victims {
+            if urgency == Urgency::Quiet && !self.is_quiet(engine) {
+                break;
+            }
+            self.tried.insert((shard.instance, status.sequence), engine.resources.world.monotonic());
+            moved_bytes += live_bytes;
+            let (_, index_extents) = cleaned.entry(shard.instance).or_insert_with(|| (shard.clone(), BTreeSet::new()));
+            if status.stream == StreamKind::Index {
+                index_extents.insert(status.sequence);
+            } else {
+                note(&shard, shard.evacuate(status.sequence).await);
+            }
+        }
+        for (shard, index_extents) in cleaned.values() {
+            note(shard, shard.settle_evacuating(index_extents).await);
+        }
+        dropped_bytes() - dropped_before > moved_bytes
+    }
+
+    /// The best extents to clean, as many as there is need and room for.
+    fn choose(&self, shards: &[Arc<Shard>], urgency: Urgency) -> Vec<Victim> {
+        let dead_fraction_min = if urgency == Urgency::Quiet { 2 } else { DEAD_FRACTION_MIN };
+        let mut victims = Vec::new();
+        for shard in shards {
+            let extents = shard.settled_extents();
+            for (rank, &(status, live_bytes)) in extents.iter().enumerate() {
+                let dead_bytes = u64::from(status.file_bytes).saturating_sub(live_bytes);
+                if dead_bytes * dead_fraction_min >= status.file_bytes.into()
+                    && !self.tried.contains_key(&(shard.instance, status.sequence))
+                {
+                    let age = 1.0 - rank as f64 / extents.len() as f64;
+                    victims.push(Victim {
+                        shard: shard.clone(),
+                        status,
+                        live_bytes,
+                        merit: dead_bytes as f64 / (live_bytes + 1) as f64 * (1.0 + age / 2.0),
+                    });
+                }
+            }
+        }
+        victims.sort_by(|one, other| other.merit.total_cmp(&one.merit));
+        let (mut moved_bytes, mut gained_bytes) = (0, 0);
+        victims.retain(|victim| {
+            let budget = budget(&victim.shard);
+            let is_needed =
+                urgency == Urgency::Quiet || gained_bytes < (budget.wanted_free_bytes() / 2).max(2 * ROUND_COST_BYTES);
+            let is_taken = is_needed
+                && moved_bytes < ROUND_BYTES_MAX
+                && moved_bytes + victim.live_bytes <= budget.emergency_free_bytes / 2;
+            if is_taken {
+                moved_bytes += victim.live_bytes;
+                gained_bytes += u64::from(victim.status.file_bytes) - victim.live_bytes;
+            }
+            is_taken
+        });
+        let gain_bytes_min = if urgency == Urgency::Quiet { QUIET_GAIN_BYTES_MIN } else { ROUND_COST_BYTES };
+        if gained_bytes < gain_bytes_min { Vec::new() } else { victims }
+    }
+
+    /// Sorts fragmented chunks while clients are quiet and there is room. Returns whether it did any.
+    async fn sort(&mut self, engine: &Engine, shards: &[Arc<Shard>]) -> bool {
+        let mut has_sorted = false;
+        for shard in shards {
+            let has_room = || budget(shard).free_bytes > budget(shard).wanted_free_bytes() / 2;
+            while self.is_quiet(engine) && has_room() && !engine.resources.is_starving.load(Ordering::SeqCst) {
+                let chunks: Vec<_> =
+                    std::iter::from_fn(|| shard.fragmented.lock().pop_first()).take(CHUNKS_SORTED_AT_ONCE).collect();
+                if chunks.is_empty() || shard.failure().is_some() {
+                    break;
+                }
+                note(shard, shard.sort_chunks(&chunks).await);
+                has_sorted = true;
+            }
+        }
+        has_sorted
+    }
+}
+
+fn budget(shard: &Shard) -> Budget {
+    shard.resources.budget(shard.owner.room())
+}
+
+fn note(shard: &Shard, result: Result<(), Error>) {
+    if let Err(error) = result {
+        tracing::debug!(shard = %shard.id(), %error, "cleaning was cut short");
+    }
+}

@@ -1,0 +1,83 @@
+//! Noticing sequential readers, and loading what they will ask for next.
+
+use std::sync::Arc;
+
+use crate::fetch::Reader;
+use crate::key::Span;
+use crate::pointer::CHUNK_BYTES;
+use crate::{Error, Key, Shard};
+
+/// Readers that can be told apart in one shard.
+const TRAILS: usize = 256;
+/// A client's requests overtake each other, so one counts as sequential within this many lengths of the furthest.
+const DISORDER_MAX: u128 = 32;
+const SEQUENTIAL_READS_MIN: u64 = 4;
+const AHEAD_BYTES_MAX: u64 = 16 << 20;
+/// Of the cache, the part that may be on its way in for read-ahead.
+const CACHE_FRACTION_MAX: u64 = 8;
+
+#[derive(Default)]
+pub(crate) struct Trails(Vec<Trail>);
+
+#[derive(Clone, Copy, Default)]
+struct Trail {
+    furthest: u128,
+    requested: u128,
+    read_bytes: u64,
+    /// A reader that finds everything in the cache needs no help.
+    has_missed: bool,
+}
+
+impl Trails {
+    /// Notes a read. If it is sequential, gives what to load ahead, which is at most `bytes_max` and may be nothing.
+    fn follow(&mut self, span: Span, has_missed: bool, bytes_max: u64) -> Option<Span> {
+        if self.0.is_empty() && has_missed {
+            self.0.resize(TRAILS, Trail::default());
+        }
+        // Readers of one large object get different trails while they are in different 4 GiB of it.
+        let trail =
+            self.0.get_mut(((span.start >> 64) as usize).wrapping_add((span.start >> 32) as usize * 97) % TRAILS)?;
+        if trail.furthest.abs_diff(span.start) > DISORDER_MAX * (span.end - span.start) {
+            *trail = Trail::default();
+        }
+        trail.furthest = trail.furthest.max(span.end);
+        trail.read_bytes += span.count();
+        trail.has_missed |= has_missed;
+        if trail.read_bytes < SEQUENTIAL_READS_MIN * span.count() {
+            return None;
+        }
+        let window_bytes = if trail.has_missed { AHEAD_BYTES_MAX.min(2 * trail.read_bytes) } else { 0 };
+        let ahead = Key(trail.furthest).span(window_bytes).from(trail.requested);
+        let ahead = ahead.until(ahead.start + u128::from(bytes_max));
+        // In steps that are worth a request.
+        if ahead.is_empty() || ahead.count() < (window_bytes / 2).min(CHUNK_BYTES as u64) {
+            return Some(ahead.until(0));
+        }
+        trail.requested = ahead.end;
+        Some(ahead)
+    }
+}
+
+impl Shard {
+    pub(crate) fn read_ahead(self: &Arc<Self>, span: Span, has_missed: bool) -> Reader {
+        let resources = &self.resources;
+        let bytes_max =
+            (resources.config.cache_bytes() / CACHE_FRACTION_MAX).saturating_sub(resources.reading_ahead_bytes.get());
+        let Some(ahead) = self.trails.lock().follow(span, has_missed, bytes_max) else { return Reader::Random };
+        for span in ahead.split(CHUNK_BYTES) {
+            let shard = self.clone();
+            resources.reading_ahead_bytes.replace(0, span.count());
+            self.world().spawn(Box::pin(async move {
+                // The reader will meet any error itself.
+                let _ = shard.prefetch(span).await;
+                shard.resources.reading_ahead_bytes.replace(span.count(), 0);
+            }));
+        }
+        Reader::Sequential
+    }
+
+    async fn prefetch(&self, span: Span) -> Result<(), Error> {
+        let located = self.read_durable(|view| view.locate_span(span)).await?;
+        self.load(&located.pieces, &mut self.look_up(&located.pieces), Reader::Sequential).await
+    }
+}

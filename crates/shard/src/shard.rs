@@ -1,0 +1,376 @@
+//! One open shard: its state, the lock that orders it, and the two ways in.
+//!
+//! An operation runs under the lock and never waits there. If it lacks a page, the page is loaded and the operation
+//! runs again from the start. Its result is given out only when everything that it depends on is durable.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use weft_fabric::{Copies, Owner, Sequence, ShardId, Stream, StreamKind};
+use weft_runtime::World;
+
+use crate::checkpoint::Upkeep;
+use crate::in_flight::{InFlight, Token};
+use crate::index::{Child, Overlay, Pager, Pins};
+use crate::journal::{Journal, Outcome};
+use crate::manifest::Manifest;
+use crate::read_ahead::Trails;
+use crate::record::RecordNumber;
+use crate::resources::{Admission, Load, Resources};
+use crate::view::Change;
+use crate::{Error, Intent, Space, Transaction, View};
+
+/// Data extents that are open at once, so that one file uses many disks.
+const LANES_MAX: usize = 8;
+/// Large writes are not replayed, but a checkpoint after this many replays' worth lets overwritten ones be dropped.
+const LARGE_BYTES_PER_REPLAY_BYTE: u64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// Also waits for all earlier changes, even if the closure made none.
+    WhenDurable,
+    /// A crash may undo the change until [`Shard::flush`] has returned. Readers see it from now on.
+    AtOnce,
+}
+
+pub struct Shard {
+    pub(crate) resources: Arc<Resources>,
+    pub(crate) owner: Arc<Owner>,
+    /// Tells this opening of the shard from all others in the caches.
+    pub(crate) instance: u32,
+    pub(crate) streams: Streams,
+    pub(crate) state: Mutex<State>,
+    pub(crate) upkeep: Upkeep,
+    pub(crate) trails: Mutex<Trails>,
+    /// Starts of chunks that the cleaner should sort when it has time.
+    pub(crate) fragmented: Mutex<BTreeSet<u128>>,
+}
+
+pub(crate) struct Streams {
+    pub journal: Arc<Stream>,
+    pub data: Vec<Arc<Stream>>,
+    /// For what the cleaner moves, which has outlived its neighbours and so is kept apart from new data.
+    pub cold: Arc<Stream>,
+    pub index: Arc<Stream>,
+}
+
+/// Acknowledged changes that no checkpoint has yet.
+#[derive(Default)]
+pub(crate) struct Recent {
+    pub overlay: Overlay,
+    pub journal_bytes: u64,
+    pub large_bytes: u64,
+    /// The most that they can add to the shard's live bytes.
+    pub added_bytes: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub journal: Journal,
+    pub recent: Recent,
+    /// What the checkpoint under way is writing.
+    pub frozen: Option<Arc<Recent>>,
+    /// The durable checkpoint, and two things derived from it.
+    pub manifest: Arc<Manifest>,
+    pub trees: Vec<Child>,
+    live_bytes: u64,
+    /// The last record that lies in, or points into, each extent. Until that is merged, its live bytes may be too low.
+    pub named: BTreeMap<Sequence, RecordNumber>,
+    pub in_flight: InFlight,
+    pub load: Load,
+    pub last_change: Duration,
+    pub operations: u64,
+    is_closing: bool,
+    pub failure: Option<Error>,
+    /// Kept for its allocation.
+    changes: Vec<Change>,
+}
+
+enum Attempt<T> {
+    Done(T, Option<Outcome>),
+    Missed(Token),
+}
+
+impl Shard {
+    pub(crate) async fn open(
+        resources: Arc<Resources>,
+        id: ShardId,
+        copies: Copies,
+        instance: u32,
+    ) -> Result<Arc<Self>, Error> {
+        let owner = resources.fabric.own(id, copies).await?;
+        let manifest = Manifest::load(&owner).await?;
+        let mut state = State { last_change: resources.world.monotonic(), ..State::default() };
+        state.journal.acknowledged = manifest.position;
+        // Nothing says which extents the runs point into.
+        state.named = owner.extents().iter().map(|status| (status.sequence, manifest.position.record)).collect();
+        state.install(manifest);
+        let stream = |kind| Stream::new(owner.clone(), kind);
+        let lanes = (resources.fabric.places() / owner.room().copies as usize).clamp(1, LANES_MAX);
+        let streams = Streams {
+            journal: stream(StreamKind::Journal),
+            data: (0..lanes).map(|_| stream(StreamKind::Data)).collect(),
+            cold: stream(StreamKind::Data),
+            index: stream(StreamKind::Index),
+        };
+        let (upkeep, trails, fragmented) = Default::default();
+        let shard = Self { resources, owner, instance, streams, state: Mutex::new(state), upkeep, trails, fragmented };
+        shard.replay().await?;
+        shard.report_load(&mut shard.state.lock());
+        Ok(Arc::new(shard))
+    }
+
+    pub fn id(&self) -> ShardId {
+        self.owner.shard()
+    }
+
+    /// Grows each time that the shard is opened.
+    pub fn epoch(&self) -> u64 {
+        self.owner.epoch()
+    }
+
+    pub fn world(&self) -> &dyn World {
+        &*self.resources.world
+    }
+
+    /// The whole pool, in bytes that this shard's user can store.
+    pub fn space(&self) -> Space {
+        self.resources.budget(self.owner.room()).space()
+    }
+
+    /// New writes follow at once, and older data in the background.
+    pub async fn set_copies(&self, copies: Copies) {
+        self.owner.set_copies(copies);
+        self.report_load(&mut self.state.lock());
+    }
+
+    /// Why the shard has given up, if it has. Opening it again recovers all that was acknowledged.
+    pub fn failure(&self) -> Option<Error> {
+        self.state.lock().failure.clone()
+    }
+
+    /// Runs `read` on a consistent view. It runs again whenever it has missed a page, whatever it returned.
+    pub async fn read<T, E: From<Error>>(&self, read: impl FnMut(&mut View<'_>) -> Result<T, E>) -> Result<T, E> {
+        self.view(true, read).await
+    }
+
+    /// For the engine's own work, to which writes that were answered early need not be visible.
+    pub(crate) async fn read_durable<T>(
+        &self,
+        read: impl FnMut(&mut View<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.view(false, read).await
+    }
+
+    async fn view<T, E: From<Error>>(
+        &self,
+        is_client: bool,
+        mut read: impl FnMut(&mut View<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut pins = Pins::default();
+        loop {
+            let attempt = {
+                let mut state = self.state.lock();
+                state.ensure_open()?;
+                state.operations += u64::from(is_client);
+                // Nobody has been told of the other pending changes, so this read may come before them.
+                let sees_pending = is_client && state.journal.pending().any(|batch| batch.has_early);
+                let mut view = View::new(&state, sees_pending, Pager::new(self, &mut pins));
+                let result = read(&mut view);
+                if view.pager.has_missed() {
+                    Attempt::Missed(state.in_flight.token())
+                } else {
+                    Attempt::Done(result, view.dependency())
+                }
+            };
+            match attempt {
+                Attempt::Missed(_token) => Box::pin(Pager::new(self, &mut pins).load_missed()).await,
+                Attempt::Done(result, dependency) => return wait(dependency).await.map_err(E::from).and(result),
+            }
+        }
+    }
+
+    /// Like [`Shard::read`]. If `change` succeeds without having missed a page, all that it asked for happens at once.
+    pub async fn change<T, E: From<Error>>(
+        self: &Arc<Self>,
+        intent: Intent,
+        answer: Answer,
+        change: impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.transact(Some(intent), answer, change).await
+    }
+
+    /// Without an intent, the change is the engine's own and does not wait for room.
+    pub(crate) async fn transact<T, E: From<Error>>(
+        self: &Arc<Self>,
+        intent: Option<Intent>,
+        answer: Answer,
+        mut change: impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (mut pins, mut last_round) = (Pins::default(), None);
+        loop {
+            let progress = self.resources.progress.notified();
+            let admission =
+                intent.map_or(Admission::Granted, |intent| self.resources.admit(self.owner.room(), intent, last_round));
+            match admission {
+                Admission::Granted | Admission::Refused => {
+                    let has_room = matches!(admission, Admission::Granted);
+                    match self.attempt(intent.is_some(), has_room, answer, &mut pins, &mut change)? {
+                        Attempt::Missed(_token) => Box::pin(Pager::new(self, &mut pins).load_missed()).await,
+                        Attempt::Done(result, dependency) => {
+                            return wait(dependency).await.map_err(E::from).and(result);
+                        }
+                    }
+                }
+                Admission::AfterProgress => {
+                    self.state.lock().ensure_open()?;
+                    progress.await;
+                }
+                Admission::AfterCleaning => {
+                    self.state.lock().ensure_open()?;
+                    last_round = Some(Box::pin(self.resources.await_cleaning()).await);
+                }
+            }
+        }
+    }
+
+    fn attempt<T, E: From<Error>>(
+        self: &Arc<Self>,
+        is_client: bool,
+        has_room: bool,
+        answer: Answer,
+        pins: &mut Pins,
+        change: &mut impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<Attempt<Result<T, E>>, Error> {
+        let state = &mut *self.state.lock();
+        state.ensure_open()?;
+        state.operations += u64::from(is_client);
+        let mut changes = std::mem::take(&mut state.changes);
+        let (result, dependency, has_missed) = {
+            let mut transaction =
+                Transaction { view: View::new(state, true, Pager::new(self, pins)), changes: &mut changes, has_room };
+            (change(&mut transaction), transaction.dependency(), transaction.pager.has_missed())
+        };
+        if has_missed {
+            return Ok(Attempt::Missed(state.in_flight.token()));
+        }
+        // An early answer may show other early changes, but none whose maker still waits.
+        let dependency =
+            dependency.filter(|_| result.is_err() || state.journal.pending().any(|batch| batch.has_awaited));
+        if result.is_ok() && !changes.is_empty() {
+            self.gather(state, &mut changes, answer);
+            state.changes = changes;
+        }
+        Ok(Attempt::Done(result, if answer == Answer::AtOnce { dependency } else { state.journal.newest_outcome() }))
+    }
+
+    /// Waits until every change so far is durable.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let newest = {
+            let state = self.state.lock();
+            state.failure.clone().map_or(Ok(state.journal.newest_outcome()), Err)?
+        };
+        wait(newest).await
+    }
+
+    /// Refuses new operations, and leaves the next owner nothing to recover or replay.
+    pub(crate) async fn close(&self) -> Result<(), Error> {
+        self.state.lock().is_closing = true;
+        let closed = async {
+            self.flush().await?;
+            if !self.resources.fabric.is_read_only() {
+                self.checkpoint().await?;
+            }
+            self.seal_streams().await
+        };
+        let closed = closed.await;
+        self.abandon().await;
+        closed
+    }
+
+    /// Ends all work, as a crash would.
+    pub(crate) async fn abandon(&self) {
+        self.fail(Error::Closed);
+        self.owner.fence().await;
+        self.resources.pages.forget_shard(self.instance);
+        self.resources.data.forget(self.instance, Sequence(0), Sequence(u64::MAX));
+    }
+
+    /// Gives up for good, and returns what callers are told from now on.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        let mut state = self.state.lock();
+        if state.failure.is_none() && error != Error::Closed {
+            tracing::error!(shard = %self.id(), %error, "the shard stops, and must be opened again");
+        }
+        // Changes under way may have happened, which no other kind of error allows.
+        let failure = if error == Error::Closed { error } else { Error::Unavailable(error.to_string()) };
+        let failure = state.failure.get_or_insert(failure).clone();
+        self.report_load(&mut state);
+        self.resources.progress.notify_waiters();
+        failure
+    }
+
+    pub(crate) async fn seal_streams(&self) -> Result<(), Error> {
+        let Streams { journal, data, cold, index } = &self.streams;
+        for stream in [journal, cold, index].into_iter().chain(data) {
+            stream.seal().await?;
+        }
+        Ok(())
+    }
+
+    /// Brings the shard's part of the node's gauges up to date.
+    pub(crate) fn report_load(&self, state: &mut State) {
+        let (config, room) = (&self.resources.config, self.owner.room());
+        let mut load = Load::default();
+        if state.failure.is_none() {
+            for recent in [Some(&state.recent), state.frozen.as_deref()].into_iter().flatten() {
+                let replay_bytes = recent.journal_bytes + recent.large_bytes / LARGE_BYTES_PER_REPLAY_BYTE;
+                load.backlog +=
+                    recent.overlay.memory_bytes().max(replay_bytes * config.overlay_bytes / config.replay_bytes);
+                load.unsettled_bytes += recent.added_bytes * room.copies;
+            }
+            load.unsettled_bytes += state.manifest.runs.iter().map(|run| run.added_bytes).sum::<u64>() * room.copies;
+            load.settled_bytes = state.live_bytes * room.copies;
+            load.index_bytes = state.manifest.page_bytes * room.copies;
+        }
+        self.resources.replace_load(std::mem::replace(&mut state.load, load), load);
+        let budget = self.resources.budget(room);
+        if self.resources.backlog.get() >= config.overlay_bytes || budget.needs_settling() {
+            self.resources.janitor_needed.notify_one();
+        }
+        if budget.free_bytes < budget.wanted_free_bytes() {
+            self.resources.cleaner_needed.notify_one();
+        }
+    }
+}
+
+async fn wait(outcome: Option<Outcome>) -> Result<(), Error> {
+    match outcome {
+        Some(outcome) => outcome.wait().await.as_ref().map(drop).map_err(Error::clone),
+        None => Ok(()),
+    }
+}
+
+impl State {
+    pub fn ensure_open(&self) -> Result<(), Error> {
+        match &self.failure {
+            Some(failure) => Err(failure.clone()),
+            None if self.is_closing => Err(Error::Closed),
+            None => Ok(()),
+        }
+    }
+
+    pub fn install(&mut self, manifest: Manifest) {
+        self.trees = manifest.trees();
+        self.live_bytes = manifest.live_bytes.values().sum();
+        self.named.retain(|_, &mut record| record > manifest.merged_record);
+        self.manifest = Arc::new(manifest);
+    }
+
+    /// Whether the base tree has every acknowledged change.
+    pub fn is_settled(&self) -> bool {
+        self.manifest.merged_record == self.journal.acknowledged.record
+    }
+}
