@@ -1,1 +1,38 @@
-//! Names, permissions and quotas for every file protocol
+//! What a file share means, once, for every file protocol: names, permissions, quotas and retry protection.
+//!
+//! An [`Fs`] keeps one file system in one shard, and each of its operations is one transaction there. It behaves as
+//! Linux's NFS server does on ext4. A [`Share`] gives it a name and decides who may reach it.
+
+mod attributes;
+mod check;
+mod data;
+mod entry;
+mod error;
+mod fold;
+mod fs;
+mod handle;
+mod inode;
+mod layout;
+mod limits;
+mod listing;
+mod names;
+mod permission;
+mod remove;
+mod retry;
+mod setattr;
+mod share;
+
+pub use attributes::{Attributes, Change, Device, Kind, NewAttributes, NewTime, Time};
+pub use data::{Read, Stability, Written};
+pub use error::Error;
+pub use fs::{Fs, Usage};
+pub use handle::Handle;
+pub use limits::*;
+pub use listing::{Listed, Listing, Page};
+pub use names::{CreateMode, Created, Found, Special};
+pub use permission::{Caller, NOBODY, Permissions};
+pub use retry::Request;
+pub use share::{Refusal, Settings, Share, Shares};
+
+/// The inode number of every share's top directory.
+pub const ROOT: u64 = 1;

@@ -1,0 +1,230 @@
+//! One file system: how it is opened, the frame around every change to it, and its space.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use weft_coordinator::record::Record;
+use weft_shard::{Answer, ITEM_BYTES_MAX, Intent, Shard, Transaction, View};
+
+use crate::error::{Error, Result};
+use crate::inode::{Body, Directory, Inode, Stamp};
+use crate::layout::{self, OFFSET_END, Root, Space, Superblock, Totals};
+use crate::limits::{NAME_CHARGE_BYTES, STEP_ITEMS};
+use crate::retry::{Remembered, Retries};
+use crate::setattr::Counting;
+use crate::{Attributes, ROOT, Request};
+
+/// Anyone may put files in a new share, and only their owners may remove them.
+const ROOT_MODE: u32 = 0o1777;
+/// How often expired requests are forgotten.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+pub(crate) const ADD_METADATA: Intent = Intent::Add { bytes: NAME_CHARGE_BYTES };
+
+pub struct Fs {
+    shard: Arc<Shard>,
+    pub(crate) hash_key: [u8; 16],
+    quota_bytes: AtomicU64,
+    /// Changed only inside a transaction, after its last step that can fail, so it mirrors the index.
+    retries: Mutex<Retries>,
+    pub(crate) counting: Counting,
+}
+
+/// What `df` shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// The quota, or else the pool divided by the share's copies.
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    /// What this share has used of its quota.
+    pub used_bytes: u64,
+    pub files: u64,
+    pub free_files: u64,
+}
+
+impl Fs {
+    /// Formats the shard if it is empty, in one transaction, so a crash cannot leave half a file system.
+    ///
+    /// At most one may be in use on a shard. It starts a task on the calling core, which ends after it is dropped.
+    pub async fn open(shard: Arc<Shard>) -> Result<Arc<Self>> {
+        let stored = shard.read(|view| view.get(Root::Superblock.key()).map(|item| item.map(|item| item.to_vec())));
+        let Superblock { hash_key } = match stored.await? {
+            Some(item) => Superblock::decode(&item)?,
+            None => format(&shard).await?,
+        };
+        let mut fs = Self {
+            shard,
+            hash_key,
+            quota_bytes: u64::MAX.into(),
+            retries: Mutex::default(),
+            counting: Counting::default(),
+        };
+        let mut remembered = Vec::new();
+        fs.walk(Space::Retries, 0, |slot, item| {
+            remembered.push((slot, layout::decode::<Remembered>(item)?));
+            Ok(())
+        })
+        .await?;
+        fs.retries = Retries::restore(remembered, fs.shard.world().monotonic())?.into();
+        let fs = Arc::new(fs);
+        fs.shard.world().spawn(Box::pin(sweep(Arc::downgrade(&fs))));
+        Ok(fs)
+    }
+
+    pub fn shard(&self) -> &Arc<Shard> {
+        &self.shard
+    }
+
+    /// Changes whenever unstable writes may have been lost.
+    pub fn verifier(&self) -> u64 {
+        crate::fold::hash_name(&self.hash_key, b"/").wrapping_add(self.shard.epoch())
+    }
+
+    /// A quota below the present use refuses only what would raise it.
+    pub fn set_quota(&self, bytes: Option<u64>) {
+        self.quota_bytes.store(bytes.unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+
+    /// Keeps the share's catalogue record with its data, so that the disks alone can tell what they hold.
+    pub async fn set_description(&self, description: &[u8]) -> Result<()> {
+        if description.len() > ITEM_BYTES_MAX {
+            return Err(Error::TooLarge);
+        }
+        let key = Root::Description.key();
+        let store = |txn: &mut Transaction| match txn.get(key)? {
+            Some(stored) if *stored == *description => Ok(()),
+            _ => txn.put(key, description),
+        };
+        Ok(self.shard.change(Intent::Release, Answer::WhenDurable, store).await?)
+    }
+
+    pub async fn description(&self) -> Result<Option<Vec<u8>>> {
+        self.view(|view| Ok(view.get(Root::Description.key())?.map(|item| item.to_vec()))).await
+    }
+
+    pub async fn getattr(&self, inode: u64) -> Result<Attributes> {
+        Ok(self.view(|view| Inode::load(view, inode)).await?.attributes())
+    }
+
+    pub async fn statfs(&self) -> Result<Usage> {
+        let totals = self.view(Totals::load).await?;
+        let (pool, used_bytes) = (self.shard.space(), totals.charged_bytes());
+        let quota_bytes = self.quota_bytes.load(Ordering::Relaxed);
+        let total_bytes = if quota_bytes == u64::MAX { pool.total_bytes } else { quota_bytes };
+        let free_bytes = pool.total_bytes.saturating_sub(pool.used_bytes).min(quota_bytes.saturating_sub(used_bytes));
+        Ok(Usage {
+            total_bytes,
+            free_bytes,
+            used_bytes,
+            files: totals.inodes,
+            free_files: free_bytes / NAME_CHARGE_BYTES,
+        })
+    }
+
+    pub(crate) fn view<T>(&self, look: impl FnMut(&mut View) -> Result<T>) -> impl Future<Output = Result<T>> {
+        self.shard.read(look)
+    }
+
+    /// Runs `apply` and remembers the number that it gives under `request`, both or neither. If the request has run
+    /// before, `replay` builds the answer from that number instead.
+    pub(crate) async fn change<T>(
+        &self,
+        request: Option<Request>,
+        (intent, answer): (Intent, Answer),
+        mut apply: impl FnMut(&mut Transaction, Stamp) -> Result<(u64, T)>,
+        mut replay: impl FnMut(&mut View, u64) -> Result<T>,
+    ) -> Result<T> {
+        let (stamp, uptime) = (stamp(&self.shard), self.shard.world().monotonic());
+        let run = |txn: &mut Transaction| {
+            let Some(request) = request else { return Ok(apply(txn, stamp)?.1) };
+            let mut retries = self.retries.lock();
+            if let Some(result) = retries.result(request) {
+                return replay(txn, result);
+            }
+            let (result, outcome) = apply(txn, stamp)?;
+            retries
+                .remember(request, result, uptime, |slot, item| layout::put(txn, Space::Retries.key(0, slot), item))?;
+            Ok(outcome)
+        };
+        self.shard.change(intent, answer, run).await
+    }
+
+    /// Changes the totals within the quota. At most once per transaction, which does not see its own changes.
+    pub(crate) fn account(&self, txn: &mut Transaction, change: impl FnOnce(&mut Totals)) -> Result<Totals> {
+        let mut totals = Totals::load(txn)?;
+        let allowed_bytes = totals.charged_bytes().max(self.quota_bytes.load(Ordering::Relaxed));
+        change(&mut totals);
+        if totals.charged_bytes() > allowed_bytes {
+            return Err(Error::Quota);
+        }
+        layout::put(txn, Root::Totals.key(), &totals)?;
+        Ok(totals)
+    }
+
+    /// Shows `visit` the offset and bytes of every item of an object once, holding the shard's lock only briefly.
+    pub(crate) async fn walk(
+        &self,
+        space: Space,
+        object: u64,
+        mut visit: impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        // A step that is run again after a miss goes on where it stopped.
+        let mut next = 0;
+        loop {
+            let mut items = 0;
+            let step = |view: &mut View| match next {
+                OFFSET_END => Ok(()),
+                from => layout::scan(view, space.key(object, from), OFFSET_END, |offset, item| {
+                    (next, items) = (offset + 1, items + 1);
+                    visit(offset, item).map(|()| items < STEP_ITEMS)
+                }),
+            };
+            self.view(step).await?;
+            if items < STEP_ITEMS {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn stamp(shard: &Shard) -> Stamp {
+    Stamp { unix_nanos: shard.world().unix_nanos(), epoch: shard.epoch() }
+}
+
+async fn format(shard: &Arc<Shard>) -> Result<Superblock> {
+    let random = || u128::from(shard.world().random());
+    let superblock = Superblock { hash_key: (random() << 64 | random()).to_le_bytes() };
+    let root = Inode::new(ROOT, Body::Directory(Directory { parent: ROOT, entries: 0 }), 0, 0, ROOT_MODE, stamp(shard));
+    let write = |txn: &mut Transaction| {
+        if txn.next_key(Root::Superblock.key())?.is_some() {
+            return Err(layout::damaged("its superblock is missing"));
+        }
+        txn.put(Root::Superblock.key(), &superblock.encode())?;
+        layout::put(txn, Root::Totals.key(), &Totals { last_inode: ROOT, inodes: 1, ..Totals::default() })?;
+        root.store(txn)
+    };
+    shard.change(ADD_METADATA, Answer::WhenDurable, write).await?;
+    Ok(superblock)
+}
+
+/// Forgets expired requests, in memory and in the index, so that an idle share costs little to keep and to open.
+async fn sweep(fs: Weak<Fs>) {
+    while let Some(pause) = fs.upgrade().map(|fs| fs.shard.world().sleep(SWEEP_INTERVAL)) {
+        pause.await;
+        let Some(fs) = fs.upgrade() else { return };
+        let uptime = fs.shard.world().monotonic();
+        let expire = |txn: &mut Transaction| {
+            let slots = fs.retries.lock().expire(uptime, STEP_ITEMS);
+            for run in slots.chunk_by(|slot, next| slot + 1 == *next) {
+                txn.erase(Space::Retries.key(0, run[0]), run.len() as u64);
+            }
+            Ok::<_, Error>(())
+        };
+        while fs.retries.lock().has_expired(uptime) {
+            if fs.shard.change(Intent::Release, Answer::WhenDurable, expire).await.is_err() {
+                break;
+            }
+        }
+    }
+}
