@@ -1,0 +1,85 @@
+#!/bin/bash
+# Two clients, a and b, in the same directories.
+# shellcheck disable=SC2016 # Perl expands these
+source "$(dirname "$0")/harness.bash"
+
+# together DIRECTORY CODE_FOR_A CODE_FOR_B: runs two Perl programs at once in /mnt/files/DIRECTORY, joined by the socket
+# $peer. Their output goes to $work/a and $work/b.
+together() {
+    local common='use autodie; use Fcntl; use IO::Select; use IO::Socket::INET; chdir "/mnt/files/$ARGV[0]";
+        sub put { sysopen my $file, $_[0], O_WRONLY | O_CREAT; syswrite $file, $_[1]; close $file }
+        sub told { IO::Select->new($peer)->can_read(0) }'
+    local listen='$peer = IO::Socket::INET->new(LocalPort => 9, Listen => 1, ReuseAddr => 1, Timeout => 60)->accept'
+    local connect='for (1 .. 600) { last if $peer = IO::Socket::INET->new("$ARGV[1]:9"); select undef, undef, undef, 0.1 }'
+    on a mkdir -p "/mnt/files/$1"
+    on a perl -e "$common; $listen; $2" "$1" >"$work/a" &
+    on b perl -e "$common; $connect; $3" "$1" "${addresses[a]}" >"$work/b" || { tail "$work/b" && return 1; }
+    wait $! || { tail "$work/a" && return 1; }
+}
+
+unlinking_while_listing_sees_each_of_20000_names_once() {
+    together listing 'put("old-$_", "") for 1 .. 10000; print $peer "\n"; <$peer>' \
+        'put("old-$_", "") for 10001 .. 20000; print $peer "\n"; <$peer>'
+    on a cold
+    together listing \
+        'opendir $directory, "."; while ($_ = readdir $directory) { /^old-/ and print "$_\n" and unlink $_ }' \
+        'put("new-" . ++$count, "") until told; print $count'
+    diff <(sort "$work/a") <(seq -f old-%g 20000 | sort)
+    between 100 "$(<"$work/b")" 1000000
+    on a cold
+    diff <(on a ls -U /mnt/files/listing | sort) <(seq -f new-%g "$(<"$work/b")" | sort)
+}
+
+each_of_500_exclusive_creates_has_one_winner() {
+    local race='no autodie; for (1 .. 500) {
+        print $peer "\n"; <$peer>;
+        if (sysopen my $file, $_, O_WRONLY | O_CREAT | O_EXCL) { print "$_\n" } else { $!{EEXIST} or die $! }
+    }'
+    together race "$race" "$race"
+    diff <(sort -n "$work/a" "$work/b") <(seq 500)
+}
+
+# NFSv3 has no opens, so a file that is replaced between open and read may be stale. It must never be absent or mixed.
+a_file_replaced_by_rename_is_never_missing_or_mixed() {
+    together replace \
+        'for (1 .. 500) { put("new", sprintf("%04d", $_) x 5000); rename "new", "file"; $_ == 1 and print $peer "\n" }' \
+        'no autodie; <$peer>; until (told) {
+            my ($file, $data);
+            unless (open $file, "<", "file" and defined sysread $file, $data, 30000) { $!{ESTALE} or die $!; next }
+            $version = substr $data, 0, 4;
+            $version > 0 && $data eq $version x 5000 or die "a mixture, or cut short at ", length $data;
+            $seen{$version} = 1;
+        }
+        print scalar keys %seen'
+    between 10 "$(<"$work/b")" 500
+}
+
+b_reads_each_of_1000_overwrites_by_a() {
+    together counter \
+        'for (1000 .. 1999) { put("counter", $_); print $peer "$_\n"; <$peer> // die "b gave up" }' \
+        'while ($written = <$peer>) {
+            open my $file, "<", "counter"; $read = <$file>;
+            $read == $written or die "read $read after $written";
+            $count++; print $peer "\n";
+        }
+        print $count'
+    same "$(<"$work/b")" 1000
+}
+
+# The clock also stands still, so it cannot tell two writes apart.
+b_reads_each_overwrite_with_the_clock_set_back() {
+    launcher=(env LD_PRELOAD="$(dpkg -L libfaketime | grep MT.so)" FAKETIME='2001-06-01 12:00:00' DONT_FAKE_MONOTONIC=1)
+    restart_node TERM
+    new_share past
+    on a mount_share past
+    [[ $(on a stat -c %y /mnt/past) == 2001-* ]]
+    b_reads_each_of_1000_overwrites_by_a
+}
+
+prepare serve_to a b
+check unlinking_while_listing_sees_each_of_20000_names_once
+check each_of_500_exclusive_creates_has_one_winner
+check a_file_replaced_by_rename_is_never_missing_or_mixed
+check b_reads_each_of_1000_overwrites_by_a
+check b_reads_each_overwrite_with_the_clock_set_back
+check stored_data_is_sound
