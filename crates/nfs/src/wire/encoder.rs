@@ -42,8 +42,11 @@ impl Encoder {
         self.buffer.capacity()
     }
 
-    /// Frees all memory but that of the unread bytes.
+    /// Frees the buffer's unused part, if that is most of it.
     pub fn shrink(&mut self) {
+        if self.buffer.len() - self.sent >= self.capacity() / 2 {
+            return;
+        }
         self.buffer = self.buffer[self.sent..].to_vec();
         self.payloads.iter_mut().for_each(|(position, _)| *position -= self.sent);
         self.sent = 0;

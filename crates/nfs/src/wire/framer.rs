@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut, Bytes};
 use weft_disk::{Buffer, SECTOR_BYTES};
 
 pub(super) const LAST_FRAGMENT: u32 = 1 << 31;
-const MARKER_BYTES: usize = 4;
+pub const MARKER_BYTES: usize = 4;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a record of {bytes} bytes or more is over the limit of {bytes_max}")]

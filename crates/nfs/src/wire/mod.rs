@@ -15,5 +15,5 @@ pub mod rpc;
 mod xdr;
 
 pub use encoder::Encoder;
-pub use framer::{Frame, Framer, Oversized};
+pub use framer::{Frame, Framer, MARKER_BYTES, Oversized};
 pub use xdr::{Chunks, Decoder, Handle, List, Malformed, Opaque, Sink, Words, Xdr};

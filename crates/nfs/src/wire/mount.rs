@@ -5,7 +5,9 @@ use super::{Handle, List, Opaque, Words};
 pub const PROGRAM: u32 = 100_005;
 pub const VERSION: u32 = 3;
 
-pub type Path = Opaque<1024>;
+pub const PATH_BYTES_MAX: usize = 1024;
+
+pub type Path = Opaque<PATH_BYTES_MAX>;
 pub type Name = Opaque<255>;
 
 procedures! { PROGRAM, VERSION;

@@ -57,3 +57,10 @@ pub fn universal_address(address: SocketAddr) -> Text {
     let [high, low] = address.port().to_be_bytes();
     Opaque(format!("{}.{high}.{low}", address.ip()).into())
 }
+
+/// The inverse of [`universal_address`].
+pub fn socket_address(universal: &Text) -> Option<SocketAddr> {
+    let (rest, low) = str::from_utf8(&universal.0).ok()?.rsplit_once('.')?;
+    let (ip, high) = rest.rsplit_once('.')?;
+    Some(SocketAddr::new(ip.parse().ok()?, u16::from_be_bytes([high.parse().ok()?, low.parse().ok()?])))
+}

@@ -59,7 +59,11 @@ pub struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub fn new(record: &'a Bytes) -> Self {
-        Self { record, rest: record }
+        Self::at(record, 0)
+    }
+
+    pub(crate) fn at(record: &'a Bytes, position: usize) -> Self {
+        Self { record, rest: &record[position..] }
     }
 
     #[inline]

@@ -1,0 +1,86 @@
+//! Every size, count and time that the server bounds, with its reason.
+
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+
+/// Of a READ or WRITE: the most that Linux clients use.
+pub const TRANSFER_BYTES_MAX: usize = 1 << 20;
+/// The largest WRITE with the longest credentials, in whole sectors.
+pub const RECORD_BYTES_MAX: usize = TRANSFER_BYTES_MAX + 4096;
+/// Of a directory listing's reply. About 1,500 entries with attributes, which take a millisecond to gather.
+pub(crate) const LISTING_BYTES_MAX: usize = 256 << 10;
+/// Entries in the advisory list of mounts. With the longest paths they still fit in one transfer.
+pub(crate) const MOUNTS_MAX: usize = 512;
+/// A UDP sender can be forged, so a reply may be only this many times as long as its call.
+pub(crate) const AMPLIFICATION_MAX: usize = 2;
+
+/// Requests that one connection may have in flight. Its socket is not read meanwhile.
+pub(crate) const CONNECTION_REQUESTS_MAX: usize = 256;
+/// Bytes of requests and replies that one connection may hold: enough to keep several disks busy.
+pub(crate) const CONNECTION_BYTES_MAX: usize = 16 << 20;
+/// What a connection may hold without asking the shared budget, so that small requests never wait for memory.
+pub(crate) const ALLOWANCE_BYTES: usize = 16 << 10;
+/// A call or reply up to this size is small: a connection with nothing else to do can always handle one.
+pub(crate) const SMALL_BYTES: usize = 4 << 10;
+/// The allowance, one small request beyond it, and the task.
+const CONNECTION_COST_BYTES: u64 = 28 << 10;
+/// Finding the quietest connection takes a scan of them all.
+const CONNECTIONS_MAX: u64 = 16_384;
+/// A quarter of the shared part must hold the largest record with room to spare.
+const MEMORY_BYTES_MIN: u64 = 16 << 20;
+/// More would serve nothing, and the budget counts in a `usize` with bits to spare.
+const MEMORY_BYTES_MAX: u64 = 64 << 30;
+
+/// Of one read from a socket, which holds the requests of a deep queue.
+pub(crate) const RECEIVE_BYTES: usize = 128 << 10;
+/// From here on a record is worth a read call of its own, straight into its buffer.
+pub(crate) const LARGE_RECORD_BYTES: usize = 32 << 10;
+/// A connection lets the core's other tasks run after starting this many requests,
+pub(crate) const TURN_REQUESTS_MAX: usize = 64;
+/// or after encoding this much, which is still in the processor's cache when it is sent.
+pub(crate) const TURN_REPLY_BYTES: usize = 512 << 10;
+
+/// A peer is stalled until it finishes a record or moves this much of one, so a trickle does not count.
+pub(crate) const PROGRESS_BYTES: usize = 64 << 10;
+/// How often a connection that waits for its peer looks at the clock.
+pub(crate) const STALL_TICK: Duration = Duration::from_millis(100);
+/// How long a stalled peer may hold memory that is scarce. It shrinks as the queue for memory grows,
+pub(crate) const PATIENCE_MAX: Duration = Duration::from_secs(2);
+/// down to TCP's shortest retransmission timeout.
+pub(crate) const PATIENCE_MIN: Duration = Duration::from_millis(200);
+/// The silence before the first keepalive probe, and between probes. A dead peer is gone after ten of these.
+pub(crate) const KEEPALIVE: Duration = Duration::from_secs(30);
+/// How often a change that waits for its share looks again.
+pub(crate) const REOPEN_POLL: Duration = Duration::from_millis(50);
+/// For one exchange with the machine's rpcbind.
+pub(crate) const RPCBIND_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// What all connections together may hold beyond their allowances.
+    pub shared_bytes: usize,
+    /// One more closes the one that has been quiet longest.
+    pub connections_max: usize,
+    /// For a peer that stops in the middle of a record or does not read, while memory is plentiful.
+    pub stall_timeout: Duration,
+    /// How long a change waits for an unavailable share before the client is made to send it again.
+    pub reopen_timeout: Duration,
+    /// For the requests that are in flight at a stop.
+    pub stop_timeout: Duration,
+}
+
+impl Limits {
+    /// Gives a quarter to connections as such and shares the rest. Leaves half the file descriptors to the disks.
+    pub fn for_memory(bytes: u64) -> Self {
+        let quarter = bytes.clamp(MEMORY_BYTES_MIN, MEMORY_BYTES_MAX) / 4;
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        Self {
+            shared_bytes: 3 * quarter as usize,
+            connections_max: (quarter / CONNECTION_COST_BYTES).min(descriptors / 2).min(CONNECTIONS_MAX) as usize,
+            stall_timeout: Duration::from_secs(30),
+            reopen_timeout: Duration::from_secs(10),
+            stop_timeout: Duration::from_secs(2),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! MOUNT version 3: from a path to a handle. A peer sees only the shares that its address may use.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use weft_fs::{Caller, Error, Kind, ROOT, Share, Shares};
+
+use crate::limits::{MOUNTS_MAX, TRANSFER_BYTES_MAX};
+use crate::nfs3::handle;
+use crate::transport::{Exchange, Link, Unanswered};
+use crate::wire::mount::*;
+use crate::wire::rpc::{AUTH_NONE, AUTH_SYS, Procedure};
+use crate::wire::{List, Opaque};
+
+pub struct Mounts {
+    shares: Arc<Shares>,
+    /// Oldest first. Only DUMP reads it: it grants nothing, and a restart forgets it.
+    list: Mutex<VecDeque<Noted>>,
+}
+
+#[derive(PartialEq)]
+struct Noted {
+    host: IpAddr,
+    share: u64,
+    path: Path,
+}
+
+pub fn reply_bytes(exchange: &Exchange) -> usize {
+    if matches!(exchange.call.procedure, Dump::NUMBER | Export::NUMBER) { TRANSFER_BYTES_MAX } else { 0 }
+}
+
+impl Mounts {
+    pub fn new(shares: Arc<Shares>) -> Self {
+        Self { shares, list: Mutex::default() }
+    }
+
+    pub async fn answer(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
+        exchange.require_version(VERSION, VERSION)?;
+        let host = exchange.link.peer.ip();
+        match exchange.call.procedure {
+            Null::NUMBER => exchange.reply(&()),
+            Mount::NUMBER => exchange.reply(&Box::pin(self.mount(exchange.link, exchange.arguments().read()?)).await),
+            Dump::NUMBER => exchange.serve(|Dump {}| self.dump(host)),
+            Unmount::NUMBER => exchange.serve(|Unmount { path }| {
+                let path = tidy(&path);
+                self.list.lock().retain(|noted| noted.host != host || noted.path != path);
+            }),
+            UnmountAll::NUMBER => exchange.serve(|UnmountAll {}| self.list.lock().retain(|noted| noted.host != host)),
+            Export::NUMBER => exchange.serve(|Export {}| self.export(host)),
+            _ => Err(Unanswered::NO_PROCEDURE),
+        }
+    }
+
+    async fn mount(&self, link: &Link, Mount { path }: Mount) -> Result<MountOk, Status> {
+        let mut names = names(&path);
+        let share = names.next().and_then(|name| self.share(name)).ok_or(Status::NoEnt)?;
+        // The one who mounts is not the one who will use the directory, so the path is followed as root.
+        let root = Caller::new(0, 0);
+        share.admit(link.peer, &mut root.clone()).map_err(|_| Status::Access)?;
+        let mut inode = ROOT;
+        for name in names {
+            let found = share.fs.lookup(&root, inode, name).await.map_err(status)?.attributes;
+            inode = (found.kind == Kind::Directory).then_some(found.inode).ok_or(Status::NotDir)?;
+        }
+        self.note(Noted { host: link.peer.ip(), share: share.id, path: tidy(&path) });
+        Ok(MountOk { root: handle(&share, inode), auth_flavors: [AUTH_SYS, AUTH_NONE][..].into() })
+    }
+
+    fn share(&self, name: &[u8]) -> Option<Arc<Share>> {
+        let name = str::from_utf8(name).ok()?;
+        let in_any_case = || self.shares.list().into_iter().find(|share| share.name.eq_ignore_ascii_case(name));
+        self.shares.by_name(name).or_else(in_any_case)
+    }
+
+    fn note(&self, noted: Noted) {
+        let mut list = self.list.lock();
+        list.retain(|other| *other != noted);
+        if list.len() == MOUNTS_MAX {
+            list.pop_front();
+        }
+        list.push_back(noted);
+    }
+
+    fn visible(&self, host: IpAddr) -> impl Iterator<Item = Arc<Share>> {
+        self.shares.list().into_iter().filter(move |share| share.settings().allows(host))
+    }
+
+    fn dump(&self, host: IpAddr) -> List<Mounted> {
+        let visible: Vec<_> = self.visible(host).map(|share| share.id).collect();
+        let mounted = |noted: &Noted| Mounted { host: text(noted.host), path: noted.path.clone() };
+        List(self.list.lock().iter().filter(|noted| visible.contains(&noted.share)).map(mounted).collect())
+    }
+
+    fn export(&self, host: IpAddr) -> List<Exported> {
+        let exported = |share: Arc<Share>| {
+            // An empty list would mean everyone.
+            let allow = share.settings().allow;
+            let groups = if allow.is_empty() { vec![text("localhost")] } else { allow.iter().map(text).collect() };
+            Exported { path: text(format_args!("/{}", share.name)), groups: List(groups) }
+        };
+        List(self.visible(host).map(exported).collect())
+    }
+}
+
+fn names(path: &Path) -> impl Iterator<Item = &[u8]> {
+    path.0.split(|&byte| byte == b'/').filter(|name| !matches!(name, [] | [b'.']))
+}
+
+/// With one slash before each name, as far as a path's length allows.
+fn tidy(path: &Path) -> Path {
+    Opaque(names(path).flat_map(|name| b"/".iter().chain(name)).copied().take(PATH_BYTES_MAX).collect())
+}
+
+fn text<const BYTES_MAX: usize>(value: impl ToString) -> Opaque<BYTES_MAX> {
+    Opaque(value.to_string().into())
+}
+
+fn status(error: Error) -> Status {
+    match error {
+        Error::NotFound | Error::Stale => Status::NoEnt,
+        Error::NameTooLong => Status::NameTooLong,
+        Error::Invalid | Error::AccessDenied => Status::Inval,
+        Error::Unavailable(_) | Error::Busy => Status::ServerFault,
+        _ => Status::Io,
+    }
+}

@@ -1,0 +1,221 @@
+//! NFS version 3: admits each call to its share, runs it there, and answers with the attributes that go with it.
+
+mod attributes;
+mod convert;
+mod data;
+mod listing;
+mod names;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+use weft_fs::{Caller, Error, NOBODY, Request, Share, Shares};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::limits::{LISTING_BYTES_MAX, REOPEN_POLL, TRANSFER_BYTES_MAX};
+use crate::transport::{Exchange, Unanswered};
+use crate::wire::Handle;
+use crate::wire::Xdr;
+use crate::wire::nfs3::*;
+use crate::wire::rpc::{Credentials, Procedure};
+use convert::Aftermath;
+pub use convert::handle;
+
+/// How much of a WRITE's arguments tells it from another with the same xid: the header and the start of the payload.
+const WRITE_IDENTITY_BYTES: usize = 192;
+/// A damaged file can be read many times a second.
+const FAULT_LOG_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Nfs3 {
+    shares: Arc<Shares>,
+    reopen_timeout: Duration,
+    fault_logged: Mutex<Option<Instant>>,
+}
+
+/// An admitted call: the object that its first handle names, and who acts on it.
+struct Target<'a> {
+    exchange: &'a Exchange<'a>,
+    share: Arc<Share>,
+    inode: u64,
+    caller: Caller,
+}
+
+/// Why an operation failed.
+enum Fault {
+    Fs(Error),
+    Protocol(Status),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Fs(error)
+    }
+}
+
+impl From<Status> for Fault {
+    fn from(status: Status) -> Self {
+        Self::Protocol(status)
+    }
+}
+
+type Outcome<T> = Result<T, Fault>;
+
+pub fn reply_bytes(exchange: &Exchange) -> usize {
+    let mut arguments = exchange.arguments();
+    let bytes = match exchange.call.procedure {
+        Read::NUMBER => arguments.read().map(|Read { count, .. }| TRANSFER_BYTES_MAX.min(count as usize)),
+        ReadDir::NUMBER => arguments.read().map(|ReadDir { count, .. }| LISTING_BYTES_MAX.min(count as usize)),
+        ReadDirPlus::NUMBER => arguments.read().map(|ReadDirPlus { count, .. }| LISTING_BYTES_MAX.min(count as usize)),
+        ReadLink::NUMBER => Ok(weft_fs::SYMLINK_BYTES_MAX),
+        _ => Ok(0),
+    };
+    bytes.unwrap_or(0)
+}
+
+impl Nfs3 {
+    pub fn new(shares: Arc<Shares>, reopen_timeout: Duration) -> Self {
+        Self { shares, reopen_timeout, fault_logged: Mutex::default() }
+    }
+
+    /// The procedures that are boxed would make the future of every other larger, and take a flush or a scan anyway.
+    pub async fn answer(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
+        exchange.require_version(VERSION, VERSION)?;
+        match exchange.call.procedure {
+            Null::NUMBER => exchange.reply(&()),
+            GetAttr::NUMBER => self.run(exchange, attributes::get).await,
+            Lookup::NUMBER => self.run(exchange, names::lookup).await,
+            Access::NUMBER => self.run(exchange, attributes::access).await,
+            ReadLink::NUMBER => self.run(exchange, data::read_link).await,
+            Read::NUMBER => self.run(exchange, data::read).await,
+            Write::NUMBER => self.run(exchange, data::write).await,
+            Commit::NUMBER => self.run(exchange, data::commit).await,
+            FsStat::NUMBER => self.run(exchange, attributes::usage).await,
+            FsInfo::NUMBER => self.run(exchange, attributes::capabilities).await,
+            PathConf::NUMBER => self.run(exchange, attributes::path_limits).await,
+            ReadDir::NUMBER => Box::pin(self.run(exchange, listing::names)).await,
+            ReadDirPlus::NUMBER => Box::pin(self.run(exchange, listing::names_and_attributes)).await,
+            SetAttr::NUMBER => Box::pin(self.run_once(exchange, attributes::set)).await,
+            Create::NUMBER => Box::pin(self.run_once(exchange, names::create)).await,
+            MkDir::NUMBER => Box::pin(self.run_once(exchange, names::make_directory)).await,
+            Symlink::NUMBER => Box::pin(self.run_once(exchange, names::make_symlink)).await,
+            MkNod::NUMBER => Box::pin(self.run_once(exchange, names::make_node)).await,
+            Remove::NUMBER => Box::pin(self.run_once(exchange, names::remove)).await,
+            RmDir::NUMBER => Box::pin(self.run_once(exchange, names::remove_directory)).await,
+            Rename::NUMBER => Box::pin(self.run_once(exchange, names::rename)).await,
+            Link::NUMBER => Box::pin(self.run_once(exchange, names::link)).await,
+            _ => Err(Unanswered::NO_PROCEDURE),
+        }
+    }
+
+    /// Runs an operation that the client may safely try again as a new request, which is how it takes `JUKEBOX`.
+    async fn run<P: Procedure<Reply = Reply<T, A>>, T: Xdr, A: Aftermath>(
+        &self,
+        exchange: &Exchange<'_>,
+        operation: impl AsyncFn(&Target, &P) -> Outcome<T>,
+    ) -> Result<(), Unanswered> {
+        if !self.attempt(exchange, &operation).await? {
+            exchange.reply(&Failure::<A>::from(Status::Jukebox))?;
+        }
+        Ok(())
+    }
+
+    /// Runs an operation that an earlier attempt may have completed. Only the same request finds that result, so
+    /// this waits for an unavailable share instead of answering `JUKEBOX`.
+    async fn run_once<P: Procedure<Reply = Reply<T, A>>, T: Xdr, A: Aftermath>(
+        &self,
+        exchange: &Exchange<'_>,
+        operation: impl AsyncFn(&Target, &P) -> Outcome<T>,
+    ) -> Result<(), Unanswered> {
+        let mut waited = Duration::ZERO;
+        while !self.attempt(exchange, &operation).await? {
+            if waited >= self.reopen_timeout {
+                return Err(Unanswered::OutcomeUnknown);
+            }
+            sleep(REOPEN_POLL).await;
+            waited += REOPEN_POLL;
+        }
+        Ok(())
+    }
+
+    /// Replies and gives `true`, unless the share is unavailable.
+    async fn attempt<P: Procedure<Reply = Reply<T, A>>, T: Xdr, A: Aftermath>(
+        &self,
+        exchange: &Exchange<'_>,
+        operation: &impl AsyncFn(&Target, &P) -> Outcome<T>,
+    ) -> Result<bool, Unanswered> {
+        let arguments: P = exchange.arguments().read()?;
+        // The arguments of every procedure start with a handle.
+        let (fault, target) = match self.admit(exchange, &exchange.arguments().read()?) {
+            Ok(target) => match operation(&target, &arguments).await {
+                Ok(results) => return exchange.reply(&P::Reply::Ok(results)).map(|()| true),
+                Err(fault) => (fault, Some(target)),
+            },
+            Err(fault) => (fault, None),
+        };
+        let status = match fault {
+            Fault::Fs(Error::Unavailable(_)) => return Ok(false),
+            Fault::Fs(error) => convert::status(self.logged(error, exchange)),
+            Fault::Protocol(status) => status,
+        };
+        let now = match &target {
+            Some(target) => target.current().await.ok(),
+            None => None,
+        };
+        exchange.reply(&Failure { status, attributes: A::of(now) }).map(|()| true)
+    }
+
+    fn admit<'a>(&self, exchange: &'a Exchange, handle: &Handle) -> Outcome<Target<'a>> {
+        let handle = weft_fs::Handle::decode(handle).ok_or(Status::BadHandle)?;
+        let share = self.shares.by_handle(&handle)?;
+        let mut caller = match &exchange.call.credentials {
+            Credentials::System(user) => {
+                Caller { uid: user.uid, gid: user.gid, groups: smallvec::SmallVec::from_slice(&user.groups) }
+            }
+            _ => Caller::new(NOBODY, NOBODY),
+        };
+        share.admit(exchange.link.peer, &mut caller).map_err(|_| Status::Access)?;
+        Ok(Target { exchange, share, inode: handle.inode, caller })
+    }
+
+    /// The client learns only that there was an I/O error, so its cause goes to the log.
+    fn logged(&self, error: Error, exchange: &Exchange) -> Error {
+        if let Error::Io(cause) = &error {
+            let mut logged = self.fault_logged.lock();
+            if logged.is_none_or(|at| at.elapsed() >= FAULT_LOG_INTERVAL) {
+                *logged = Some(Instant::now());
+                tracing::warn!("a request of {} failed: {cause}", exchange.link.peer);
+            }
+        }
+        error
+    }
+}
+
+impl Target<'_> {
+    /// What a retry has in common with its original. The port is not part of it, since a new connection has another.
+    /// It is stored, so the hash must stay the same from release to release.
+    fn request(&self) -> Option<Request> {
+        let (call, arguments) = (&self.exchange.call, self.exchange.arguments().rest());
+        let address = match self.exchange.link.peer.ip() {
+            IpAddr::V4(address) => address.to_ipv6_mapped(),
+            IpAddr::V6(address) => address,
+        };
+        let uid = if let Credentials::System(user) = &call.credentials { user.uid } else { NOBODY };
+        let seed = xxh3_64([call.xid, call.procedure, uid].map(u32::to_be_bytes).as_flattened());
+        let bytes = if call.procedure == Write::NUMBER { WRITE_IDENTITY_BYTES } else { usize::MAX };
+        let hash = xxh3_64_with_seed(&arguments[..bytes.min(arguments.len())], seed);
+        Some(Request { client: xxh3_64(&address.octets()), hash })
+    }
+
+    /// The inode that a second handle names, which must be in the same file system.
+    fn sibling(&self, handle: &Handle) -> Outcome<u64> {
+        let handle = weft_fs::Handle::decode(handle).ok_or(Status::BadHandle)?;
+        if self.share.handle(handle.inode) == handle { Ok(handle.inode) } else { Err(Status::XDev.into()) }
+    }
+
+    async fn current(&self) -> Outcome<Attributes> {
+        Ok(self.attributes(&self.share.fs.getattr(self.inode).await?))
+    }
+}

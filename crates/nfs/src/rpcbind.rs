@@ -1,0 +1,124 @@
+//! Announcing the node's programs through the rpcbind that already runs on the machine.
+//!
+//! An entry that a dead server left is replaced. One whose port is still in use never is.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+
+use bytes::BytesMut;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::timeout;
+
+use crate::limits::{RECORD_BYTES_MAX, RPCBIND_TIMEOUT, SMALL_BYTES};
+use crate::portmap::Service;
+use crate::wire::portmap::{self, Binding, Dump, Set, Unset};
+use crate::wire::rpc::{self, Credentials, Procedure};
+use crate::wire::{Encoder, Frame, Framer};
+
+#[derive(Debug, thiserror::Error)]
+pub enum RegistrationError {
+    #[error("rpcbind does not answer ({0}); start it, or mount with port= and mountport=")]
+    Unreachable(#[from] io::Error),
+    #[error("rpcbind lists another NFS server, at {0}; stop that one, or mount with port= and mountport=")]
+    Taken(SocketAddr),
+    #[error("rpcbind refused the entry; remove any old one with rpcinfo -d, or mount with port= and mountport=")]
+    Refused,
+}
+
+/// Where rpcbind listens. The socket is tried first, since most builds take changes only there.
+#[derive(Clone, Debug)]
+pub struct Rpcbind {
+    pub socket: PathBuf,
+    pub address: SocketAddr,
+}
+
+impl Default for Rpcbind {
+    fn default() -> Self {
+        Self { socket: "/run/rpcbind.sock".into(), address: (Ipv4Addr::LOCALHOST, portmap::PORT).into() }
+    }
+}
+
+/// Entries in rpcbind, which stay there until they are withdrawn.
+#[derive(Debug)]
+pub struct Registration {
+    rpcbind: Rpcbind,
+    bindings: Vec<Binding>,
+}
+
+impl Rpcbind {
+    /// Registers NFS and MOUNT at the address that this node listens on: all of their entries, or none.
+    pub async fn register(self, nfs: SocketAddr) -> Result<Registration, RegistrationError> {
+        let bindings: Vec<_> = Service::of_node(nfs).map(Service::binding).collect();
+        let listed = self.call(&Dump {}).await?.0;
+        let rivals = listed
+            .iter()
+            .filter(|old| old.netid.0.starts_with(b"tcp") && bindings.iter().any(|new| new.program == old.program));
+        if let Some(rival) =
+            rivals.filter_map(|old| portmap::socket_address(&old.address)).find(|&old| is_other_server(old, nfs))
+        {
+            return Err(RegistrationError::Taken(rival));
+        }
+        let registration = Registration { rpcbind: self, bindings };
+        for binding in &registration.bindings {
+            registration.rpcbind.call(&Unset { binding: binding.clone() }).await?;
+            if !registration.rpcbind.call(&Set { binding: binding.clone() }).await? {
+                registration.withdraw().await?;
+                return Err(RegistrationError::Refused);
+            }
+        }
+        Ok(registration)
+    }
+
+    async fn call<P: Procedure>(&self, arguments: &P) -> io::Result<P::Reply> {
+        let call = async {
+            match UnixStream::connect(&self.socket).await {
+                Ok(socket) => call(socket, arguments).await,
+                Err(_) => call(TcpStream::connect(self.address).await?, arguments).await,
+            }
+        };
+        timeout(RPCBIND_TIMEOUT, call).await?
+    }
+}
+
+impl Registration {
+    /// Leaves alone any entry that another server has taken over since.
+    pub async fn withdraw(self) -> Result<(), RegistrationError> {
+        for listed in self.rpcbind.call(&Dump {}).await?.0 {
+            // rpcbind names the owner itself.
+            let is_ours = |ours: &Binding| Binding { owner: listed.owner.clone(), ..ours.clone() } == listed;
+            if self.bindings.iter().any(is_ours) {
+                self.rpcbind.call(&Unset { binding: listed }).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A port that can be bound has no server. One that overlaps this node's own has no other.
+fn is_other_server(listed: SocketAddr, own: SocketAddr) -> bool {
+    let same_host = listed.ip() == own.ip() || listed.ip().is_unspecified() || own.ip().is_unspecified();
+    let overlaps = same_host && listed.port() == own.port();
+    !overlaps && TcpListener::bind(listed).is_err_and(|error| error.kind() != ErrorKind::AddrNotAvailable)
+}
+
+async fn call<P: Procedure>(mut socket: impl AsyncRead + AsyncWrite + Unpin, arguments: &P) -> io::Result<P::Reply> {
+    let mut output = Encoder::default();
+    output.call(1, &Credentials::None, arguments);
+    socket.write_all_buf(&mut output).await?;
+    let (mut framer, mut input) = (Framer::new(RECORD_BYTES_MAX), bytes::Bytes::new());
+    loop {
+        match framer.next(&mut input).map_err(io::Error::other)? {
+            Frame::Record(record) => return rpc::decode_reply::<P>(&record).map_err(io::Error::other),
+            Frame::NeedsRoom { .. } => framer.make_room(),
+            Frame::NeedsInput => {
+                let mut more = BytesMut::with_capacity(SMALL_BYTES);
+                if socket.read_buf(&mut more).await? == 0 {
+                    return Err(ErrorKind::UnexpectedEof.into());
+                }
+                input = more.freeze();
+            }
+        }
+    }
+}

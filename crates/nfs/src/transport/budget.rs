@@ -1,0 +1,112 @@
+//! The memory that all connections share, and each one's account of it.
+//!
+//! A connection waits for memory only while it has nothing in flight, in one fair queue. Whatever merely makes it
+//! faster (a deeper pipeline, a larger read) it takes without waiting, and never from the last quarter. So those who
+//! wait cannot hold all the memory, and under pressure every connection still gets one request at a time.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Buf;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::Link;
+use crate::limits::{ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, PATIENCE_MAX, PATIENCE_MIN};
+
+pub struct Budget {
+    total_bytes: usize,
+    free: Semaphore,
+    /// What the queue waits for.
+    wanted_bytes: AtomicUsize,
+}
+
+impl Budget {
+    pub fn new(total_bytes: usize) -> Self {
+        Self { total_bytes, free: Semaphore::new(total_bytes), wanted_bytes: AtomicUsize::new(0) }
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.total_bytes - self.free.available_permits()
+    }
+}
+
+/// What a connection holds, and the part of the budget that covers it.
+pub struct Account<'a> {
+    budget: &'a Budget,
+    /// Its unsent replies count too.
+    link: &'a Link,
+    charged_bytes: &'a Cell<usize>,
+    grant: SemaphorePermit<'a>,
+}
+
+/// Bytes that count against an account until this is dropped.
+pub struct Charge<'a> {
+    total: &'a Cell<usize>,
+    bytes: usize,
+}
+
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
+        self.total.update(|total| total - self.bytes);
+    }
+}
+
+impl<'a> Account<'a> {
+    pub fn new(budget: &'a Budget, link: &'a Link, charged_bytes: &'a Cell<usize>) -> Self {
+        let grant = budget.free.try_acquire_many(0).expect("the semaphore is never closed");
+        Self { budget, link, charged_bytes, grant }
+    }
+
+    pub fn charge(&self, bytes: usize) -> Charge<'a> {
+        self.charged_bytes.update(|total| total + bytes);
+        Charge { total: self.charged_bytes, bytes }
+    }
+
+    /// Makes sure that `bytes` more are covered, if that needs no wait. `essential` may use the last quarter.
+    pub fn cover(&mut self, bytes: usize, essential: bool) -> bool {
+        let missing = self.missing_bytes(bytes);
+        if missing == 0 {
+            return true;
+        }
+        let spare = || self.budget.used_bytes() + missing <= self.budget.total_bytes / 4 * 3;
+        (essential || (self.held_bytes() + bytes <= CONNECTION_BYTES_MAX && spare()))
+            && self.budget.free.try_acquire_many(missing as u32).map(|more| self.grant.merge(more)).is_ok()
+    }
+
+    /// Waits until `bytes` more are covered.
+    pub async fn wait(&mut self, bytes: usize) {
+        struct Wanted<'a>(&'a AtomicUsize, usize);
+        impl Drop for Wanted<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(self.1, Relaxed);
+            }
+        }
+        let missing = self.missing_bytes(bytes);
+        self.budget.wanted_bytes.fetch_add(missing, Relaxed);
+        let _wanted = Wanted(&self.budget.wanted_bytes, missing);
+        self.grant.merge(self.budget.free.acquire_many(missing as u32).await.expect("the semaphore is never closed"));
+    }
+
+    /// Gives back what covers nothing.
+    pub fn settle(&mut self) {
+        let needed = self.held_bytes().saturating_sub(ALLOWANCE_BYTES);
+        drop(self.grant.split(self.grant.num_permits().saturating_sub(needed)));
+    }
+
+    /// How long the peer may stall, if this holds shared memory and that is scarce. The longer the queue, the sooner
+    /// it moves, since it may be full of peers that will stall in their turn.
+    pub fn patience(&self) -> Option<Duration> {
+        let (total, wanted) = (self.budget.total_bytes, self.budget.wanted_bytes.load(Relaxed));
+        let scarce = self.grant.num_permits() > 0 && self.budget.used_bytes() > total / 2;
+        scarce.then(|| PATIENCE_MAX.mul_f64(total as f64 / (total + wanted) as f64).max(PATIENCE_MIN))
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.charged_bytes.get() + self.link.output.borrow().remaining()
+    }
+
+    fn missing_bytes(&self, bytes: usize) -> usize {
+        (self.held_bytes() + bytes).saturating_sub(ALLOWANCE_BYTES + self.grant.num_permits())
+    }
+}

@@ -1,0 +1,139 @@
+//! Carries calls to programs and their replies back, over TCP and UDP. It knows RPC, but no program.
+
+mod budget;
+mod connection;
+mod datagram;
+mod inbox;
+mod outbox;
+mod roster;
+mod stall;
+
+use std::cell::RefCell;
+use std::io;
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+
+use crate::wire::rpc::{self, AcceptStatus, AuthStatus, Call, Credentials, Denial, Direction, Procedure, Versions};
+use crate::wire::{Decoder, Encoder, Malformed, Oversized, Xdr};
+pub use budget::Budget;
+pub use connection::serve_connection;
+pub use datagram::serve_datagrams;
+pub use roster::Roster;
+
+/// What is served on a port.
+pub trait Programs {
+    /// The most that the reply can need beyond its headers. So much is reserved before the call runs.
+    fn reply_bytes(&self, exchange: &Exchange) -> usize;
+
+    /// Ends with [`Exchange::reply`] or an error. May be dropped at any point.
+    async fn answer(&self, exchange: &Exchange) -> Result<(), Unanswered>;
+}
+
+/// Why a program gave no results.
+pub enum Unanswered {
+    NotRun(AcceptStatus),
+    /// No answer would be true. The connection is closed, which makes the client send the very same call again.
+    OutcomeUnknown,
+}
+
+impl Unanswered {
+    pub const NO_PROGRAM: Self = Self::NotRun(AcceptStatus::ProgramUnavailable);
+    pub const NO_PROCEDURE: Self = Self::NotRun(AcceptStatus::ProcedureUnavailable);
+}
+
+impl From<Malformed> for Unanswered {
+    fn from(_: Malformed) -> Self {
+        Self::NotRun(AcceptStatus::GarbageArguments)
+    }
+}
+
+/// Why the server ends a connection.
+#[derive(Debug, thiserror::Error)]
+pub enum Closed {
+    #[error(transparent)]
+    Socket(#[from] io::Error),
+    #[error(transparent)]
+    Oversized(#[from] Oversized),
+    #[error("a record is not an RPC call")]
+    NotACall,
+    #[error("the peer stalled")]
+    Stalled,
+    #[error("a change must be sent again")]
+    OutcomeUnknown,
+    #[error("its place was needed, or the server stopped")]
+    Evicted,
+}
+
+/// The two ends of a connection or datagram, and the replies on their way. IPv4-mapped addresses appear as IPv4.
+pub struct Link {
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    output: RefCell<Encoder>,
+}
+
+impl Link {
+    fn new(peer: SocketAddr, local: SocketAddr) -> Self {
+        let [peer, local] = [peer, local].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
+        Self { peer, local, output: RefCell::default() }
+    }
+}
+
+/// One call, and the way to its reply.
+pub struct Exchange<'a> {
+    pub link: &'a Link,
+    pub call: Call,
+    record: Bytes,
+    arguments_at: usize,
+}
+
+impl<'a> Exchange<'a> {
+    fn parse(link: &'a Link, record: Bytes) -> Result<Self, Closed> {
+        let mut input = Decoder::new(&record);
+        match input.read() {
+            Ok(call @ Call { direction: Direction::Call, .. }) => {
+                Ok(Self { link, call, arguments_at: record.len() - input.rest().len(), record })
+            }
+            _ => Err(Closed::NotACall),
+        }
+    }
+
+    pub fn arguments(&self) -> Decoder<'_> {
+        Decoder::at(&self.record, self.arguments_at)
+    }
+
+    pub fn require_version(&self, low: u32, high: u32) -> Result<(), Unanswered> {
+        let mismatch = Unanswered::NotRun(AcceptStatus::ProgramMismatch(Versions { low, high }));
+        if (low..=high).contains(&self.call.version) { Ok(()) } else { Err(mismatch) }
+    }
+
+    pub fn reply(&self, results: &impl Xdr) -> Result<(), Unanswered> {
+        self.send(AcceptStatus::Success, results);
+        Ok(())
+    }
+
+    /// Answers a procedure that never waits.
+    pub fn serve<P: Procedure>(&self, work: impl FnOnce(P) -> P::Reply) -> Result<(), Unanswered> {
+        self.reply(&work(self.arguments().read()?))
+    }
+
+    fn send(&self, outcome: impl Into<rpc::Outcome>, results: &impl Xdr) {
+        self.link.output.borrow_mut().record(&rpc::Reply::new(self.call.xid, outcome), results);
+    }
+
+    /// Leaves exactly one reply in the link's output, unless it fails.
+    async fn complete(&self, programs: &impl Programs) -> Result<(), Closed> {
+        if self.call.rpc_version != rpc::VERSION {
+            self.send(Denial::RpcMismatch(Versions { low: rpc::VERSION, high: rpc::VERSION }), &());
+        } else if let Credentials::Unusable { .. } = self.call.credentials {
+            self.send(Denial::Authentication(AuthStatus::BadCredentials), &());
+        } else {
+            match programs.answer(self).await {
+                Ok(()) => {}
+                Err(Unanswered::NotRun(status)) => self.send(status, &()),
+                Err(Unanswered::OutcomeUnknown) => return Err(Closed::OutcomeUnknown),
+            }
+        }
+        Ok(())
+    }
+}
