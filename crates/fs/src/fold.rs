@@ -99,8 +99,8 @@ mod tests {
     #[test]
     fn the_table_and_the_hash_are_frozen() {
         let folded: String = ('\0'..=char::MAX).map(fold).collect();
-        assert_eq!(SipHasher13::new().hash(folded.as_bytes()), 0);
-        assert_eq!(hash_name(KEY, b"Read me.txt"), 0);
+        assert_eq!(SipHasher13::new().hash(folded.as_bytes()), 16_757_213_020_937_783_277);
+        assert_eq!(hash_name(KEY, b"Read me.txt"), 2_844_840_884_094_762_513);
     }
 
     #[test]

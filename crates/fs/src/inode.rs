@@ -298,7 +298,9 @@ mod tests {
 
     #[test]
     fn an_ordinary_file_has_these_bytes() {
-        assert_eq!(encode(&written_file()), [0]);
+        let (owner, ctime) = (&[0, 164, 3, 1, 232, 7, 100][..], &(STAMP.unix_nanos + 2_000_000).to_le_bytes());
+        let (other_times, change, body) = (&[0, 0, 0, 255, 145, 244, 1, 0, 0], &[3, 1], &[0, 128, 64, 0, 0]);
+        assert_eq!(encode(&written_file()), [owner, ctime, other_times, change, body].concat());
     }
 
     #[test]

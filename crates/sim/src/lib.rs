@@ -1,1 +1,23 @@
-//! The shipped engine in a seeded simulation
+//! The shipped file system, shard and fabric on simulated disks, in virtual time, on one thread.
+//!
+//! A seed decides everything: the machine, the order of tasks, the clients' calls, when it crashes and what the disks
+//! keep. So a failure can be replayed with `weft-sim --scenario NAME --from SEED --seeds 1`.
+
+mod call;
+mod client;
+mod coordinator;
+mod disk;
+mod machine;
+mod medium;
+mod model;
+mod scenario;
+mod tally;
+mod trial;
+mod workload;
+mod world;
+
+pub use disk::Operation;
+pub use machine::{Machine, Node, Setup};
+pub use scenario::{Outcome, Scenario};
+pub use tally::Tally;
+pub use world::SimWorld;

@@ -1,0 +1,186 @@
+//! A client that works in a directory of its own, one call at a time, and knows what it has been promised.
+//!
+//! After a crash its tree must be as it was after one of its calls: not before the last that was durable or that a
+//! reader saw, and not after the one in flight. That one is then sent again, and must have run exactly once.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::join;
+use weft_fs::{Error, Fs, Kind, NewAttributes, ROOT, Request, Stability};
+use weft_runtime::World;
+
+use crate::call::{Call, observe, resolve, root};
+use crate::model::{Action, Path, Tree, name};
+use crate::{SimWorld, Tally, workload};
+
+pub(crate) struct Client {
+    world: SimWorld,
+    number: u16,
+    /// Its directory, once it has been made.
+    top: Option<u64>,
+    pub tree: Tree,
+    /// The tree before each unstable write since the last durable call.
+    earlier: Vec<Tree>,
+    unanswered: Option<Unanswered>,
+    pub tally: Tally,
+}
+
+struct Unanswered {
+    call: Call,
+    /// Whether the tree already includes it. `None` if that makes no visible difference.
+    has_run: Option<bool>,
+    is_seen: Cell<bool>,
+}
+
+impl Client {
+    pub fn new(world: SimWorld, number: u16) -> Self {
+        Self {
+            world,
+            number,
+            top: None,
+            tree: Tree::default(),
+            earlier: Vec::new(),
+            unanswered: None,
+            tally: Tally::default(),
+        }
+    }
+
+    async fn top(&mut self, fs: &Fs) -> Result<u64> {
+        if self.top.is_none() {
+            self.top = Some(match resolve(fs, ROOT, &[self.number]).await {
+                Err(Error::NotFound) => {
+                    fs.mkdir(&root(), None, ROOT, &name(self.number), &NewAttributes::default()).await?.inode
+                }
+                found => found?,
+            });
+        }
+        self.top.context("it was just set")
+    }
+
+    /// Makes random calls and reads, with pauses.
+    pub async fn work(&mut self, fs: &Fs, calls: u64, budget_bytes: u64) -> Result<()> {
+        self.finish_call(fs).await?;
+        for _ in 0..calls {
+            let (path, action) = workload::choose(&self.world, &self.tree, budget_bytes);
+            if self.tree.kind(&path) == Some(Kind::File) && self.world.one_in(3) {
+                self.read(fs, &path).await?;
+            }
+            self.perform(fs, path, action).await?;
+            if self.world.one_in(10) {
+                self.world.sleep(Duration::from_micros(self.world.scaled(10..3_000_000))).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn read(&mut self, fs: &Fs, path: &Path) -> Result<()> {
+        let inode = resolve(fs, self.top(fs).await?, path).await?;
+        let (offset, count) = (workload::offset(&self.world, 0), self.world.scaled(1..1 << 20));
+        let found = fs.read(&root(), inode, offset, count as u32).await?.chunks.concat();
+        let is_right = self.tree.node(path).is_some_and(|node| node.read(offset, count) == found);
+        ensure!(is_right, "{path:?} has wrong bytes in the {count} from {offset}");
+        Ok(())
+    }
+
+    /// Gives false if the pool had no room for it.
+    pub async fn perform(&mut self, fs: &Fs, path: Path, action: Action) -> Result<bool> {
+        let request = Request { client: self.number.into(), hash: self.world.random() };
+        let call = Call::new(fs, self.top(fs).await?, path, action, request).await?;
+        self.unanswered = Some(Unanswered { call, has_run: Some(false), is_seen: false.into() });
+        self.finish_call(fs).await
+    }
+
+    /// Sends the unanswered call, if there is one. After an error from the file system it stays unanswered.
+    pub async fn finish_call(&mut self, fs: &Fs) -> Result<bool> {
+        let Some(unanswered) = &self.unanswered else { return Ok(true) };
+        let (call, has_run) = (unanswered.call.clone(), unanswered.has_run);
+        let is_unstable = matches!(call.action, Action::Write(.., Stability::Unstable));
+        let is_allowed = self.tree.allows(&call.path, &call.action);
+        let answer = if !is_unstable && self.world.one_in(3) {
+            let change = fs.getattr(call.inode).await?.change;
+            let (answer, watched) = join(call.send(fs), self.watch(fs, unanswered, change)).await;
+            watched?;
+            answer
+        } else {
+            call.send(fs).await
+        };
+        let may_lack_room = matches!(call.action, Action::Make(..) | Action::Link(_) | Action::Write(..));
+        match answer {
+            Err(error @ (Error::Io(_) | Error::Unavailable(_))) => return Err(error).context(format!("{call:?}")),
+            Ok(true) if has_run != Some(false) => self.tally.add("retries answered from memory", 1),
+            _ if has_run == Some(true) => bail!("{call:?} had run, but its retry gave {answer:?}"),
+            Ok(false) if is_allowed => {
+                if is_unstable {
+                    self.earlier.push(self.tree.clone());
+                } else {
+                    self.earlier.clear();
+                }
+                self.tree.apply(&call.path, &call.action);
+            }
+            Err(Error::NoSpace) if may_lack_room => self.tally.add("calls refused for space", 1),
+            Err(_) if !is_allowed => {}
+            _ => bail!("{call:?} gave {answer:?}, though the model says allowed: {is_allowed}, has run: {has_run:?}"),
+        }
+        self.unanswered = None;
+        self.tally.add("calls", 1);
+        if answer.is_ok() && !matches!(call.action, Action::Commit) && self.world.one_in(16) {
+            ensure!(call.send(fs).await?, "{call:?} ran a second time");
+        }
+        Ok(answer != Err(Error::NoSpace))
+    }
+
+    /// Plays another client, which looks at the inode while the call is under way.
+    async fn watch(&self, fs: &Fs, unanswered: &Unanswered, change_before: u64) -> Result<()> {
+        let Call { path, action, inode, .. } = &unanswered.call;
+        self.world.sleep(Duration::from_micros(self.world.scaled(1..500))).await;
+        let Action::Write(offset, data, _) = action else {
+            unanswered.is_seen.set(fs.getattr(*inode).await?.change != change_before);
+            return Ok(());
+        };
+        let read = fs.read(&root(), *inode, *offset, data.0.len() as u32).await?;
+        unanswered.is_seen.set(read.attributes.change != change_before);
+        let old = self.tree.node(path).context("the file is not in the model")?.read(*offset, data.0.len() as u64);
+        let expected = if unanswered.is_seen.get() { &data.0[..] } else { &old };
+        ensure!(read.chunks.concat() == expected, "a read during {:?} gave a mixture", unanswered.call);
+        Ok(())
+    }
+
+    /// For when all that was answered is known to be durable.
+    pub fn expect_no_loss(&mut self) {
+        self.earlier.clear();
+    }
+
+    /// Compares the file system with the model after a restart, and takes what it finds as durable from now on.
+    pub async fn verify(&mut self, fs: &Fs, on_damage: impl FnMut(Error) -> Result<(), Error>) -> Result<()> {
+        let Some(top) = self.top else { return Ok(()) };
+        let pending = self.unanswered.as_ref().filter(|unanswered| unanswered.has_run != Some(true));
+        let with_call =
+            pending.filter(|pending| self.tree.allows(&pending.call.path, &pending.call.action)).map(|pending| {
+                let mut tree = self.tree.clone();
+                tree.apply(&pending.call.path, &pending.call.action);
+                tree
+            });
+        let without_call: Vec<_> = [&self.tree].into_iter().chain(self.earlier.iter().rev()).collect();
+        let candidates: Vec<_> = without_call.iter().copied().chain(&with_call).collect();
+        let found = observe(fs, top, &candidates, on_damage).await?;
+        let is_with = with_call.as_ref().is_some_and(|tree| tree.difference(&found).is_none());
+        let is_seen = pending.is_some_and(|pending| pending.is_seen.take());
+        let lost_writes = without_call.iter().position(|tree| tree.difference(&found).is_none()).filter(|_| !is_seen);
+        if !is_with && lost_writes.is_none() {
+            let differences: Vec<_> = candidates.iter().map(|tree| tree.difference(&found)).collect();
+            let call = self.unanswered.as_ref().map(|unanswered| &unanswered.call);
+            bail!(
+                "client {} fits no allowed state: {differences:?}; in flight: {call:?}; seen: {is_seen}",
+                self.number
+            );
+        }
+        self.tally.add("unstable writes lost", lost_writes.filter(|_| !is_with).unwrap_or(0) as u64);
+        if let Some(unanswered) = self.unanswered.as_mut().filter(|_| is_with) {
+            unanswered.has_run = lost_writes.is_none().then_some(true);
+        }
+        (self.tree, self.earlier) = (found, Vec::new());
+        Ok(())
+    }
+}

@@ -1,0 +1,267 @@
+//! The stories that the simulation plays, and what must hold in each.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
+use weft_disk::Disk;
+use weft_fabric::{Access, Copies, DiskState, ShardId};
+use weft_fs::{Error, Kind, Stability};
+use weft_runtime::World;
+
+use crate::model::{Action, Data};
+use crate::trial::{Trial, is_io_error};
+use crate::workload::random_data;
+use crate::{Node, Operation, Setup, SimWorld, Tally};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Scenario {
+    /// Power losses and kills at any moment lose nothing that was promised
+    PowerLoss,
+    /// Nor do errors from disks and the coordinator, followed by a crash
+    IoErrors,
+    /// Flipped bits give right data from another copy, or an error
+    BitRot,
+    /// With two copies a disk may die, go missing or be wiped, and writes go on
+    DiskLoss,
+    /// A full pool refuses writes, still reads and deletes, and gets its space back
+    FullPool,
+    /// Deleting a share, however often it is cut short, removes all of it and nothing else
+    Deletion,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub tally: Tally,
+    /// Equal for equal seeds.
+    pub trace: u64,
+}
+
+/// For what the node must do unaided, in virtual time.
+const PATIENCE_SECONDS: u64 = 120;
+const NO_EXCUSE: fn(&anyhow::Error) -> bool = |_| false;
+
+impl Scenario {
+    /// With an `ignored_flush` the disks skip that kind of flush, and some seeds must fail.
+    pub fn run(self, seed: u64, ignored_flush: Option<Operation>) -> Result<Outcome> {
+        let world = SimWorld::new(seed);
+        let mut setup = Setup::cramped(&world, world.within(if self == Self::DiskLoss { 2..4 } else { 1..4 }));
+        if self == Self::DiskLoss {
+            setup.copies = Copies::Auto;
+        }
+        let mut trial = Trial::new(&world, setup);
+        trial.machine.disks.iter().for_each(|disk| disk.state().faults.ignored_flush = ignored_flush);
+        let play = match self {
+            Self::PowerLoss => power_loss,
+            Self::IoErrors => io_errors,
+            Self::BitRot => bit_rot,
+            Self::DiskLoss => disk_loss,
+            Self::FullPool => full_pool,
+            Self::Deletion => deletion,
+        };
+        play(&mut trial)?;
+        Ok(Outcome { tally: trial.into_tally(), trace: world.trace() })
+    }
+}
+
+fn power_loss(trial: &mut Trial) -> Result<()> {
+    let world = trial.world.clone();
+    for round in 0..world.within(3..7) {
+        let mut play = || {
+            let mut node = trial.start().context("start")?;
+            trial.work_a_while(&node, NO_EXCUSE)?;
+            if world.one_in(4) {
+                trial.resume(&mut node, world.one_in(2)).context("resuming")?;
+                trial.work_a_while(&node, NO_EXCUSE)?;
+            }
+            if world.one_in(8) {
+                // Idle streams seal themselves, and the cleaner tidies up.
+                world.crash_after(Some(world.scaled(10..3000)));
+                trial.machine.run_until_crash(world.sleep(Duration::from_secs(40)).map(Ok))?;
+            }
+            trial.crash(Some(node));
+            anyhow::Ok(())
+        };
+        play().with_context(|| format!("round {round}"))?;
+    }
+    carry_on(trial)
+}
+
+/// Every scenario ends with a node that works, and whose clean stop keeps everything.
+fn carry_on(trial: &mut Trial) -> Result<()> {
+    let node = trial.start().context("last start but one")?;
+    trial.work(&node, 5, NO_EXCUSE).context("last round")?;
+    trial.come_to_rest(node)?;
+    trial.start().context("last start").map(drop)
+}
+
+fn io_errors(trial: &mut Trial) -> Result<()> {
+    use Operation::*;
+    let world = trial.world.clone();
+    for round in 0..3 {
+        let mut node = trial.start().with_context(|| format!("start {round}"))?;
+        for disk in &trial.machine.disks {
+            let operation = world.pick(&[Read, Write, FlushWrite, FlushFile, FlushDirectory, Directory]);
+            disk.state().faults.errors = vec![(operation, world.scaled(5..500))];
+        }
+        trial.machine.coordinator.state.lock().errors = world.one_in(3).then(|| world.scaled(10..200));
+        trial.work_a_while(&node, is_io_error).with_context(|| format!("round {round}"))?;
+        trial.machine.disks.iter().for_each(|disk| disk.state().faults.errors.clear());
+        trial.machine.coordinator.state.lock().errors = None;
+        if world.one_in(2) && node.fabric.disks().iter().all(|disk| disk.state == DiskState::Healthy) {
+            trial.resume(&mut node, true).with_context(|| format!("reopening after round {round}"))?;
+            trial.work_a_while(&node, is_io_error)?;
+        }
+        trial.crash(Some(node));
+    }
+    carry_on(trial)
+}
+
+fn bit_rot(trial: &mut Trial) -> Result<()> {
+    let node = trial.start()?;
+    trial.work(&node, trial.world.within(20..120), NO_EXCUSE)?;
+    let has_spare_copy = node.fabric.health().failures_survived > 0;
+    trial.come_to_rest(node)?;
+    let disk = trial.world.pick(&trial.machine.disks);
+    for _ in 0..trial.world.scaled(1..if has_spare_copy { 100 } else { 10 }) {
+        disk.state().medium.flip_bit(&trial.world);
+        trial.tally.add("bits flipped", 1);
+    }
+    if has_spare_copy {
+        return carry_on(trial);
+    }
+    let boot = trial.machine.boot(Access::ReadWrite);
+    let Ok(node) = trial.machine.run(async { Ok(boot.await) })? else {
+        trial.tally.add("starts refused for damage", 1);
+        return Ok(());
+    };
+    let errors = Cell::new(0);
+    let excuse = |error| {
+        errors.set(errors.get() + 1);
+        if let Error::Io(_) = error { Ok(()) } else { Err(error) }
+    };
+    match trial.verify(&node, excuse) {
+        Err(error) if is_io_error(&error) => errors.set(errors.get() + 1),
+        verified => verified?,
+    }
+    trial.tally.add("reads refused for damage", errors.get());
+    let problems = trial.machine.run(async { Ok(node.check().await) })?;
+    ensure!(errors.get() == 0 || !problems.is_empty(), "the checker missed damage that a read met");
+    Ok(())
+}
+
+fn disk_loss(trial: &mut Trial) -> Result<()> {
+    let (world, mut healthy) = (trial.world.clone(), trial.machine.disks.clone());
+    let mut node = trial.start()?;
+    loop {
+        let victim = healthy.swap_remove(world.within(0..healthy.len() as u64) as usize);
+        if world.one_in(2) {
+            let (doomed, pause) = (victim.clone(), world.sleep(Duration::from_micros(world.scaled(1000..3_000_000))));
+            world.spawn(Box::pin(async move {
+                pause.await;
+                doomed.state().faults.is_dead = true;
+            }));
+        }
+        trial.work_a_while(&node, NO_EXCUSE)?;
+        trial.crash(Some(node));
+        trial.tally.add("disks that died at work", victim.state().faults.is_dead.into());
+        match world.within(0..3) {
+            0 => victim.state().faults.is_dead = true,
+            1 => trial.machine.disks.retain(|disk| disk.device() != victim.device()),
+            _ => *victim.state() = Default::default(),
+        }
+        trial.tally.add("disks lost", 1);
+        node = trial.start().context("start without a disk")?;
+        trial.work(&node, 20, NO_EXCUSE).context("work without a disk")?;
+        if healthy.len() == 1 {
+            trial.crash(Some(node));
+            return carry_on(trial);
+        }
+        trial.wait_until("everything has two copies again", PATIENCE_SECONDS, || {
+            node.fabric.health().failures_survived > 0
+        })?;
+        trial.tally.add("pools repaired", 1);
+    }
+}
+
+fn deletion(trial: &mut Trial) -> Result<()> {
+    let doomed = ShardId(2);
+    trial.machine.setup.shares = 2;
+    let mut node = trial.start()?;
+    trial.work_a_while(&node, NO_EXCUSE)?;
+    trial.machine.setup.shares = 1;
+    trial.clients = trial.clients.drain(..).step_by(2).collect();
+    loop {
+        trial.world.crash_after(Some(trial.world.scaled(5..2000)));
+        let deleted = trial.machine.run_until_crash(async { Ok(node.engine.delete(doomed).await?) })?;
+        trial.crash(Some(node));
+        if deleted.is_some() {
+            break;
+        }
+        trial.tally.add("crashes in a deletion", 1);
+        node = trial.start()?;
+    }
+    for disk in &trial.machine.disks {
+        let is_left = |name: &&String| name.starts_with(&doomed.to_string()) && name.ends_with(".extent");
+        let left = disk.state().medium.files.keys().find(is_left).cloned();
+        ensure!(left.is_none(), "{left:?} is still there");
+    }
+    carry_on(trial)
+}
+
+fn full_pool(trial: &mut Trial) -> Result<()> {
+    let node = trial.start()?;
+    if !trial.machine.setup.is_capped && trial.world.one_in(2) {
+        trial.machine.disks.iter().for_each(|disk| disk.state().faults.foreign_bytes = disk.available_bytes() / 4);
+        trial.tally.add("hosts filled by others", 1);
+    }
+    let first_bytes = fill(trial, &node)?;
+    let pool_bytes = node.shares[0].shard().space().total_bytes;
+    ensure!(first_bytes > pool_bytes / 2, "a pool of {pool_bytes} bytes was full after {first_bytes}");
+    trial.crash(Some(node));
+
+    let node = trial.start().context("start when full")?;
+    empty(trial, &node)?;
+    let second_bytes = fill(trial, &node)?;
+    ensure!(
+        second_bytes > first_bytes * 3 / 4,
+        "the pool took {first_bytes} bytes at first, but then only {second_bytes}"
+    );
+    empty(trial, &node)?;
+    trial.crash(Some(node));
+    carry_on(trial)
+}
+
+/// Deletes what [`fill`] wrote, and waits for the space.
+fn empty(trial: &mut Trial, node: &Node) -> Result<()> {
+    let (fs, client) = (node.share_of(0), &mut trial.clients[0]);
+    trial.machine.run(async {
+        for path in client.tree.names.clone().into_keys() {
+            client.perform(fs, path, Action::Remove).await.context("deleting")?;
+        }
+        Ok(())
+    })?;
+    let space = || fs.shard().space();
+    trial.wait_until("the space is back", PATIENCE_SECONDS, || space().used_bytes < space().total_bytes / 4)
+}
+
+/// Writes big files and then tiny ones, each until the pool refuses. Gives the bytes that it took.
+fn fill(trial: &mut Trial, node: &Node) -> Result<u64> {
+    let (fs, client, world) = (node.share_of(0), &mut trial.clients[0], &trial.world);
+    trial.machine.run(async {
+        let (mut names, mut stored_bytes) = (0..u16::MAX / 2, 0);
+        for file_bytes in [world.scaled(100_000..600_000), world.scaled(300..3000)] {
+            loop {
+                let path = vec![names.next().context("the pool never fills")?];
+                let write = Action::Write(0, random_data(world, file_bytes), Stability::Stable);
+                let make = Action::Make(Kind::File, Data::default());
+                if !client.perform(fs, path.clone(), make).await? || !client.perform(fs, path, write).await? {
+                    break;
+                }
+                stored_bytes += file_bytes;
+            }
+        }
+        Ok(stored_bytes)
+    })
+}

@@ -1,0 +1,89 @@
+//! Damage that checksums cannot see is made by changing keys behind the file system's back.
+
+use weft_fs::ROOT;
+use weft_shard::{Answer, Intent, Key, Prepared, Transaction};
+
+use crate::*;
+
+const INODES: u8 = 1;
+const ENTRIES: u8 = 2;
+const DATA: u8 = 3;
+const TARGETS: u8 = 4;
+/// The share holds `/outer/inner/file` and `/link`.
+const OUTER: u64 = 2;
+const INNER: u64 = 3;
+const FILE: u64 = 4;
+const LINK: u64 = 5;
+
+type Outcome = Result<(), weft_shard::Error>;
+
+/// `damage` is given the keys of the entries "outer" and "file".
+fn assert_found(problem: &str, damage: impl Fn(&mut Transaction, [Key; 2]) -> Outcome) {
+    let ((), problems) = life(&mut machine(), async |root| {
+        root.directory(ROOT, "outer", 0o755).await?;
+        root.directory(OUTER, "inner", 0o755).await?;
+        root.put(root.file(INNER, "file", 0o644).await?, 0, b"data").await?;
+        root.symlink(&root.caller, None, ROOT, b"link", b"target", &mode(0)).await?;
+        let key = async |directory, inode| {
+            let entries = root.readdir(&root.caller, directory, WHOLE).await.unwrap().entries;
+            Key::new(ENTRIES, directory, entries.iter().find(|entry| entry.inode == inode).unwrap().cookie)
+        };
+        let keys = [key(ROOT, OUTER).await, key(INNER, FILE).await];
+        Ok(root.shard().change(Intent::Release, Answer::WhenDurable, |txn| damage(txn, keys)).await?)
+    });
+    assert!(problems.iter().any(|found| found.contains(problem)), "{problem:?} is not among {problems:?}");
+}
+
+fn erase(txn: &mut Transaction, key: Key) -> Outcome {
+    txn.erase(key, 1);
+    Ok(())
+}
+
+fn copy(txn: &mut Transaction, from: Key, to: Key) -> Outcome {
+    let item = txn.get(from)?.unwrap();
+    txn.put(to, &item)
+}
+
+fn write(txn: &mut Transaction, inode: u64, offset: u64) -> Outcome {
+    txn.write(&Prepared::new(Key::new(DATA, inode, offset), Bytes::from_static(b"x")))
+}
+
+#[test]
+fn the_checker_finds_wrong_names() {
+    assert_found("inode 4 has no name", |txn, [_, file]| erase(txn, file));
+    assert_found("inode 3 has lost its entries", |txn, [_, file]| erase(txn, file));
+    assert_found("inode 1 miscounts its subdirectories", |txn, [outer, _]| erase(txn, outer));
+    assert_found("inode 4 has a name, but is missing", |txn, _| erase(txn, Key::new(INODES, 0, FILE)));
+    assert_found("inode 3 has a name twice", |txn, [_, file]| {
+        copy(txn, file, Key::new(ENTRIES, INNER, file.offset() + 1))
+    });
+    assert_found("inode 3 has a name that cannot be", |txn, [_, file]| copy(txn, file, Key::new(ENTRIES, INNER, 4096)));
+    assert_found("inode 4 miscounts its names", |txn, [_, file]| {
+        copy(txn, file, Key::new(ENTRIES, ROOT, file.offset()))
+    });
+    assert_found("inode 9 has entries, but", |txn, [_, file]| copy(txn, file, Key::new(ENTRIES, 9, file.offset())));
+}
+
+#[test]
+fn the_checker_finds_directories_that_cannot_be_reached() {
+    for problem in ["inode 2 is its own ancestor", "inode 2 has the wrong parent"] {
+        assert_found(problem, |txn, [outer, _]| {
+            copy(txn, outer, Key::new(ENTRIES, INNER, outer.offset()))?;
+            erase(txn, outer)
+        });
+    }
+}
+
+#[test]
+fn the_checker_finds_wrong_contents_and_totals() {
+    assert_found("inode 4 miscounts its data", |txn, _| erase(txn, Key::new(DATA, FILE, 1)));
+    assert_found("inode 4 has data past its end", |txn, _| write(txn, FILE, 1 << 50));
+    assert_found("inode 2 has data past its end", |txn, _| write(txn, OUTER, 0));
+    assert_found("inode 99 is missing, but has data", |txn, _| write(txn, 99, 0));
+    assert_found("inode 5 has lost its target", |txn, _| erase(txn, Key::new(TARGETS, 0, LINK)));
+    assert_found("inode 4 has a target", |txn, _| txn.put(Key::new(TARGETS, 0, FILE), b"x"));
+    for problem in ["inode 9 has a number that is yet", "the share records"] {
+        assert_found(problem, |txn, _| copy(txn, Key::new(INODES, 0, LINK), Key::new(INODES, 0, 9)));
+    }
+    assert_found("malformed", |txn, _| txn.put(Key::new(INODES, 0, FILE), &[0xff]));
+}
