@@ -1,1 +1,29 @@
-//! One node: wiring and background jobs
+//! One node: it opens a data directory and its disks, keeps the shares open, and serves them.
+//!
+//! The engine's background work and all administration run on the first core. Connections go to every core.
+
+mod catalogue;
+mod check;
+mod directory;
+mod disks;
+mod error;
+mod limits;
+mod listen;
+mod mounting;
+mod nfs;
+mod node;
+mod share;
+mod status;
+mod storage;
+
+pub use check::{CheckReport, check};
+pub use directory::DataDirectory;
+pub use disks::DiskOption;
+pub use error::Error;
+pub use limits::{default_memory_bytes, parse_size};
+pub use listen::{Port, Sockets, accept};
+pub use mounting::{Invitation, NfsAccess, NfsMount};
+pub use node::{Node, Options};
+pub use share::{ShareChange, ShareInfo, ShareName};
+pub use status::{DiskInfo, Service, Status};
+pub use weft_disk::IoMode;

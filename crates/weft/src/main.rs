@@ -1,1 +1,60 @@
-fn main() {}
+//! The `weft` command. Results go to stdout, and everything else to stderr.
+
+mod arguments;
+mod check;
+mod serve;
+mod share;
+mod text;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use serde::Serialize;
+use weft_api::Client;
+use weft_runtime::block_on;
+
+use crate::arguments::{Arguments, Command, Format};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let log = tracing_subscriber::fmt().with_max_level(arguments.log).with_target(false).with_writer(io::stderr);
+    // Reporting a failed write to stderr would panic.
+    log.log_internal_errors(false).init();
+    match run(arguments) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "weft: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Arguments { data, command, .. }: Arguments) -> Result<()> {
+    let data = data.or_else(arguments::default_data).context("there is no home directory; give --data");
+    match command {
+        Command::Serve(serve) => block_on(serve::run(&data?, serve))?,
+        Command::Status(format) => format.print(&block_on(Client::new(data?).status())??, text::status),
+        Command::Share(command) => block_on(share::run(&data?, command))?,
+        Command::Check { storage, format } => block_on(check::run(&data?, storage, format))?,
+        Command::Bench(bench) => weft_bench::run(bench),
+    }
+}
+
+impl Format {
+    fn print<T: Serialize>(self, value: &T, in_words: impl FnOnce(&T) -> String) -> Result<()> {
+        print(&if self.json { serde_json::to_string_pretty(value)? } else { in_words(value) })
+    }
+}
+
+/// A reader that has had enough, as `head` does, is no error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
+}

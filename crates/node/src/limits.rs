@@ -1,0 +1,87 @@
+//! The node's limits and timeouts, with their reasons, and how it divides its memory.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use rustix::process::{Resource, Rlimit};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::Error;
+
+/// Every share is opened at each start, which has two seconds.
+pub const SHARES_MAX: usize = 1000;
+/// A name is also a directory in mount points, and SMB allows 80 characters.
+pub const SHARE_NAME_BYTES_MAX: usize = 64;
+/// The list is searched on every request.
+pub const ALLOWED_NETWORKS_MAX: usize = 128;
+/// Recoveries that run together, each with its read buffers.
+pub const SHARES_OPENING_MAX: usize = 16;
+/// A few extents for each stream, and the reserves.
+pub const DISK_MIN: ByteSize = ByteSize::mb(64);
+/// A few clients' largest requests, a checkpoint and some cache.
+const MEMORY_MIN: ByteSize = ByteSize::mb(128);
+/// Code, stacks and the coordinator.
+const PROCESS_BYTES: u64 = 20 << 20;
+/// Requests in flight; no network fills more than this.
+const NFS_BYTES_MAX: u64 = 512 << 20;
+
+/// How soon a failed share is noticed. Each further attempt to open it waits twice as long, up to the maximum.
+pub const REOPEN_PAUSE_MIN: Duration = Duration::from_secs(1);
+pub const REOPEN_PAUSE_MAX: Duration = Duration::from_secs(60);
+/// Status must answer while a disk hangs.
+pub const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
+/// An accept that failed for want of descriptors or memory would fail again at once.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A killed node holds its locks until the kernel has finished its I/O, which may be after the next has started.
+pub const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Reads `10G` and `10GB` as powers of 1000, and `10GiB` as powers of 1024.
+pub fn parse_size(text: &str) -> Result<u64, Error> {
+    match text.parse() {
+        Ok(ByteSize(bytes)) if (1..1 << 63).contains(&bytes) => Ok(bytes),
+        Ok(_) => Err(Error::Invalid(format!("{text:?} is out of range; give more than 0 and less than 8 EiB"))),
+        Err(_) => Err(Error::Invalid(format!("{text:?} is not a size; write it like 500M, 10GiB or 1.5TB"))),
+    }
+}
+
+/// A quarter of what this process may use.
+pub fn default_memory_bytes() -> u64 {
+    (machine_bytes() / 4).max(MEMORY_MIN.0)
+}
+
+fn machine_bytes() -> u64 {
+    let mut system = System::new().expect("sysinfo supports Linux");
+    let pid = sysinfo::Pid::from_u32(std::process::id());
+    system.refresh_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
+    let cgroup = system.process(pid).and_then(sysinfo::Process::cgroup_limits);
+    cgroup.map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory())
+}
+
+#[derive(Clone, Copy)]
+pub struct Memory {
+    pub nfs_bytes: u64,
+    pub engine_bytes: u64,
+}
+
+impl Memory {
+    pub fn divide(bytes: u64) -> Result<Self, Error> {
+        let (asked, machine) = (ByteSize(bytes), ByteSize(machine_bytes()));
+        if asked < MEMORY_MIN {
+            let least = MEMORY_MIN.display().si();
+            return Err(Error::Invalid(format!("--memory {asked} is too little; give at least {least}")));
+        } else if asked > machine {
+            tracing::warn!("--memory {asked} is more than the {machine} there is; the kernel may kill the node");
+        }
+        let nfs_bytes = (bytes / 8).min(NFS_BYTES_MAX);
+        Ok(Self { nfs_bytes, engine_bytes: bytes - nfs_bytes - PROCESS_BYTES })
+    }
+}
+
+/// Each connection and each cached replica takes a descriptor, and the usual soft limit is 1024.
+pub fn raise_open_files() {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}

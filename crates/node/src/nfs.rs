@@ -1,0 +1,128 @@
+//! The listeners for NFS, MOUNT and the portmapper, and the spreading of their connections over the cores.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use weft_fs::Shares;
+use weft_nfs::{Limits, PORTMAP_PORT, Port, Registration, Rpcbind, Server};
+use weft_runtime::Core;
+
+use crate::listen::BindError;
+use crate::{Error, Options, Service, Sockets, accept};
+
+pub struct NfsSockets {
+    nfs: Sockets,
+    /// `None` if it is turned off. An error if its usual port cannot be had, which only costs convenience.
+    portmap: Option<Result<Sockets, BindError>>,
+}
+
+impl NfsSockets {
+    pub fn bind(options: &Options) -> Result<Self, Error> {
+        let nfs = Sockets::bind(&options.listen, options.nfs_port, true, "--nfs-port")?;
+        let portmap = match options.portmap_port.0 {
+            None => None,
+            Some(PORTMAP_PORT) => Some(Sockets::try_bind(&options.listen, PORTMAP_PORT, true)),
+            Some(port) => Some(Ok(Sockets::bind(&options.listen, port, true, "--portmap-port")?)),
+        };
+        Ok(Self { nfs, portmap })
+    }
+}
+
+pub struct Nfs {
+    pub service: Service,
+    pub portmap: Service,
+    server: Arc<Server>,
+    /// Each connection holds a clone of its core's entry, so the reference count is that core's load.
+    cores: Arc<[Arc<Core>]>,
+    listening: Mutex<JoinSet<()>>,
+    registration: Mutex<Option<Registration>>,
+}
+
+impl Nfs {
+    /// The listeners run on the calling core.
+    pub async fn start(
+        sockets: NfsSockets,
+        shares: Arc<Shares>,
+        memory_bytes: u64,
+        cores: &[Core],
+    ) -> Result<Self, Error> {
+        let port = sockets.nfs.port;
+        let mut nfs = Self {
+            service: sockets.nfs.service(),
+            portmap: Service::off("--portmap-port is off"),
+            server: Server::new(shares, Limits::for_memory(memory_bytes)),
+            cores: cores.iter().cloned().map(Arc::new).collect(),
+            listening: Mutex::default(),
+            registration: Mutex::default(),
+        };
+        nfs.listen(sockets.nfs, |_| Port::Nfs).map_err(Error::cannot("listen for NFS"))?;
+        match sockets.portmap {
+            None => {}
+            Some(Ok(sockets)) => {
+                nfs.portmap = sockets.service();
+                let role = |own: SocketAddr| Port::Portmap { nfs: SocketAddr::new(own.ip(), port) };
+                nfs.listen(sockets, role).map_err(Error::cannot("listen for the portmapper"))?;
+            }
+            Some(Err(refusal)) => match Rpcbind::default().register((nfs.service.addresses[0], port).into()).await {
+                Ok(registration) => {
+                    let note = Some("registered with the system's rpcbind".into());
+                    nfs.portmap = Service { port: Some(PORTMAP_PORT), addresses: Vec::new(), note };
+                    nfs.registration = Some(registration).into();
+                }
+                Err(error) => nfs.portmap = Service::off(format!("{refusal}, and {error}")),
+            },
+        }
+        Ok(nfs)
+    }
+
+    fn listen(&self, sockets: Sockets, role: impl Fn(SocketAddr) -> Port) -> io::Result<()> {
+        let mut listening = self.listening.lock();
+        for listener in sockets.tcp {
+            let role = role(listener.local_addr()?);
+            listening.spawn_local(spread(
+                TcpListener::from_std(listener)?,
+                role,
+                self.server.clone(),
+                self.cores.clone(),
+            ));
+        }
+        for socket in sockets.udp {
+            let (server, address) = (self.server.clone(), socket.local_addr()?);
+            let role = role(address);
+            listening.spawn_local(async move {
+                if let Err(error) = server.serve_datagrams(socket, role).await {
+                    tracing::error!("UDP on {address} is no longer served: {error}");
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub async fn stop(&self) {
+        self.listening.lock().abort_all();
+        let registration = self.registration.lock().take();
+        if let Some(registration) = registration
+            && let Err(error) = registration.withdraw().await
+        {
+            tracing::warn!("rpcbind may still list this node: {error}");
+        }
+        self.server.stop().await;
+    }
+}
+
+async fn spread(listener: TcpListener, role: Port, server: Arc<Server>, cores: Arc<[Arc<Core>]>) {
+    loop {
+        let stream = accept(async || listener.accept().await?.0.into_std()).await;
+        // From the last, since the first core also has the background work.
+        let core = cores.iter().rev().min_by_key(|core| Arc::strong_count(core)).expect("a node has a core");
+        let (server, load) = (server.clone(), core.clone());
+        core.spawn(move || async move {
+            server.serve_connection(stream, role).await;
+            drop(load);
+        });
+    }
+}

@@ -1,0 +1,43 @@
+//! The stack under the shares, as both a running node and the offline check open it.
+
+use std::sync::Arc;
+
+use weft_coordinator::Embedded;
+use weft_disk::IoMode;
+use weft_fabric::Access;
+use weft_runtime::{RealWorld, World};
+use weft_shard::{Config, Engine};
+
+use crate::disks::{Pool, open_pool};
+use crate::limits::{Memory, raise_open_files};
+use crate::{DataDirectory, DiskOption, Error};
+
+pub struct Storage {
+    pub world: Arc<dyn World>,
+    pub coordinator: Arc<Embedded>,
+    pub pool: Pool,
+    pub engine: Arc<Engine>,
+    /// Last, so that the lock outlives the files.
+    pub directory: DataDirectory,
+}
+
+impl Storage {
+    /// Blocks its core at times, so it comes before anything is served.
+    pub async fn open(
+        directory: DataDirectory,
+        disks: &[DiskOption],
+        mode: IoMode,
+        memory: Memory,
+        access: Access,
+    ) -> Result<Self, Error> {
+        raise_open_files();
+        let world: Arc<dyn World> = Arc::new(RealWorld::default());
+        let coordinator = Arc::new(match access {
+            Access::ReadWrite => Embedded::open(directory.path())?,
+            Access::ReadOnly => Embedded::open_read_only(directory.path())?,
+        });
+        let pool = open_pool(&world, coordinator.clone(), directory.path(), disks, mode, access).await?;
+        let engine = Engine::start(world.clone(), pool.fabric.clone(), Config::for_memory(memory.engine_bytes));
+        Ok(Self { world, coordinator, pool, engine, directory })
+    }
+}

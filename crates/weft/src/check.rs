@@ -1,0 +1,32 @@
+//! `weft check`
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use weft_node::{CheckReport, DataDirectory};
+
+use crate::arguments::{Format, Storage};
+use crate::text::{count, size};
+
+pub async fn run(data: &Path, storage: Storage, format: Format) -> Result<()> {
+    let directory = DataDirectory::open(data)?;
+    let report = weft_node::check(directory, &storage.disks, storage.io_mode(), storage.memory_bytes()).await?;
+    format.print(&report, in_words)?;
+    ensure!(
+        report.problems.is_empty(),
+        "{data:?} is damaged; bring back any missing disk, or restore what is lost from a backup"
+    );
+    Ok(())
+}
+
+fn in_words(report: &CheckReport) -> String {
+    let warnings = report.warnings.iter().map(|warning| format!("Warning: {warning}\n"));
+    let findings: String =
+        warnings.chain(report.problems.iter().map(|problem| format!("Problem: {problem}\n"))).collect();
+    let verdict = match (report.problems.len(), report.warnings.len()) {
+        (0, 0) => "all is sound".into(),
+        (0, warnings) => format!("nothing is lost, with {}", count(warnings, "warning")),
+        (problems, _) => count(problems, "problem"),
+    };
+    format!("{findings}Checked {} in {}: {verdict}.", size(report.checked_bytes), count(report.shares, "share"))
+}

@@ -1,0 +1,188 @@
+//! What the commands print for people. Each indented line is a command that can be pasted as it stands.
+
+use std::env;
+use std::net::SocketAddr;
+use std::path::{self, Path};
+
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+use weft_api::Status;
+use weft_node::{Invitation, NfsMount, Service, ShareInfo};
+
+use crate::arguments::default_data;
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).to_string()
+}
+
+pub fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The start of `weft serve`'s output.
+pub fn ready(status: &Status) -> String {
+    let shares = &status.node.shares;
+    let served = || shares.iter().filter(|share| share.problem.is_none());
+    let first = served().find(|share| share.name.to_string() == "default").or_else(|| served().next());
+    let data = &status.node.data_directory;
+    let opening = match first {
+        Some(share) => format!("Weft is ready. {}", mounting(share, data)),
+        None => format!("Weft is ready, but serves no share. To make one:\n    {} share create NAME", weft(data)),
+    };
+    paragraphs([opening, summary(status), warnings(status)])
+}
+
+pub fn status(status: &Status) -> String {
+    let node = &status.node;
+    let condition =
+        if node.healthy { "is healthy".into() } else { format!("has {}", count(node.warnings.len(), "warning")) };
+    let (cores, memory) = (count(node.cores, "core"), size(node.memory_bytes));
+    let opening =
+        format!("The node {condition} (Weft {}, pid {}, {cores}, {memory} of memory).", node.version, node.pid);
+    let disks = node.disks.iter().map(|disk| {
+        let used = if disk.problem.is_none() { size(disk.used_bytes) } else { "-".into() };
+        let total = if disk.problem.is_none() { size(disk.total_bytes) } else { "-".into() };
+        [
+            printable(&disk.path),
+            disk.state.clone(),
+            used,
+            total,
+            disk.class.clone(),
+            disk.io_mode.clone().unwrap_or("-".into()),
+        ]
+    });
+    let disks = table(Some(["DISK", "STATE", "USED", "SIZE", "CLASS", "I/O"]), disks);
+    paragraphs([opening, warnings(status), summary(status), disks, shares(&node.shares)])
+}
+
+pub fn shares(shares: &[ShareInfo]) -> String {
+    if shares.is_empty() {
+        return "There are no shares. Make one with weft share create NAME.".into();
+    }
+    let rows = shares.iter().map(|share| {
+        let state = if share.problem.is_none() { "served" } else { "not served" };
+        let (used, quota) =
+            (share.used_bytes.map_or("-".into(), size), share.settings.quota_bytes.map_or("none".into(), size));
+        [share.name.to_string(), state.into(), used, quota, share.copies_now.to_string(), clients(share)]
+    });
+    table(Some(["SHARE", "STATE", "USED", "QUOTA", "COPIES", "CLIENTS"]), rows)
+}
+
+pub fn share(share: &ShareInfo, data: &Path) -> String {
+    let settings = &share.settings;
+    let state = match (&share.problem, share.used_bytes.zip(share.free_bytes)) {
+        (None, Some((used, free))) => format!("served; {} used, {} free", size(used), size(free)),
+        (problem, _) => format!("not served: {}", problem.as_deref().unwrap_or_default()),
+    };
+    let copies = match (share.copies_now, share.copies.map(usize::from)) {
+        (1, None) => "1, and 2 once there is a disk on another device".into(),
+        (now, Some(asked)) if now < asked => format!("{now}, and {asked} once there are disks on {asked} devices"),
+        (now, _) => now.to_string(),
+    };
+    let root = if settings.root_squash { "acts as nobody (unless --no-root-squash)" } else { "acts as root" };
+    let ports = if settings.reserved_port { "below 1024 (unless --any-port)" } else { "any" };
+    let fields = fields([
+        ("Share", share.name.to_string()),
+        ("State", state),
+        ("Quota", settings.quota_bytes.map_or("none".into(), size)),
+        ("Copies", copies),
+        ("Clients", clients(share)),
+        ("Their root", root.into()),
+        ("Their ports", ports.into()),
+    ]);
+    paragraphs([fields, mounting(share, data)])
+}
+
+fn summary(Status { node, api }: &Status) -> String {
+    fields([
+        ("Directory", printable(&node.data_directory.to_string_lossy())),
+        ("Data", node.protection.clone()),
+        (
+            "Space",
+            format!(
+                "{} of {} used, on {}",
+                size(node.used_bytes),
+                size(node.total_bytes),
+                count(node.disks.len(), "disk")
+            ),
+        ),
+        ("NFS", service(&node.nfs)),
+        ("Portmapper", service(&node.portmap)),
+        ("Admin API", service(api)),
+    ])
+}
+
+fn service(Service { port, addresses, note }: &Service) -> String {
+    let Some(port) = *port else { return format!("off: {}", note.as_deref().unwrap_or_default()) };
+    let addresses = addresses.iter().map(|&address| SocketAddr::new(address, port).to_string());
+    addresses.chain(note.clone()).collect::<Vec<_>>().join(", ")
+}
+
+fn warnings(status: &Status) -> String {
+    status.node.warnings.iter().map(|warning| format!("Warning: {warning}")).collect::<Vec<_>>().join("\n")
+}
+
+fn clients(share: &ShareInfo) -> String {
+    let networks: Vec<_> = share.settings.allow.iter().map(ToString::to_string).collect();
+    if networks.is_empty() { "loopback".into() } else { networks.join(", ") }
+}
+
+fn mounting(share: &ShareInfo, data: &Path) -> String {
+    let name = &share.name;
+    let is_root = rustix::process::geteuid().is_root();
+    let has_sudo = env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|path| path.join("sudo").is_file());
+    let (sudo, as_root) = match (is_root, has_sudo) {
+        (true, _) => ("", ""),
+        (false, true) => ("sudo ", ""),
+        (false, false) => ("", ", as root"),
+    };
+    let command = |NfsMount { source, options }: &NfsMount| {
+        let (source, target) = (quoted(source), format!("/mnt/weft/{name}"));
+        format!("    {sudo}mkdir -p {target} && {sudo}mount -t nfs -o {options} {source} {target}")
+    };
+    let mut text = format!("To mount the share {name}{as_root}:\n{}", command(&share.nfs.mount));
+    if let Some(Invitation { allow, mount }) = &share.nfs.invitation {
+        let admit = format!("    {} share set {name} --allow loopback --allow {allow}", weft(data));
+        text += &format!("\nThe share admits only loopback. To let your network in:\n{admit}");
+        if *mount != share.nfs.mount {
+            text += &format!("\nand then, on other machines:\n{}", command(mount));
+        }
+    } else if share.nfs.is_unreachable {
+        text +=
+            "\nThe node listens only on loopback, which the share does not admit. Restart it with --listen 0.0.0.0.";
+    }
+    text
+}
+
+/// The command that reaches this node.
+fn weft(data: &Path) -> String {
+    let data = path::absolute(data).unwrap_or_else(|_| data.to_owned());
+    let is_default = env::var_os("WEFT_DATA").is_none() && default_data().is_some_and(|default| default == data);
+    if is_default { "weft".into() } else { format!("weft --data {}", quoted(&printable(&data.to_string_lossy()))) }
+}
+
+fn quoted(word: &str) -> String {
+    shlex::try_quote(word).expect("no path or address holds a zero byte").into()
+}
+
+/// Keeps a path from steering the terminal.
+fn printable(path: &str) -> String {
+    if path.contains(char::is_control) { path.escape_debug().to_string() } else { path.into() }
+}
+
+fn paragraphs<const N: usize>(paragraphs: [String; N]) -> String {
+    paragraphs.into_iter().filter(|paragraph| !paragraph.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+fn fields<const N: usize>(fields: [(&str, String); N]) -> String {
+    table(None, fields.into_iter().map(|(name, value)| [format!("{name}:"), value]))
+}
+
+fn table<const N: usize>(header: Option<[&str; N]>, rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(header).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
