@@ -145,7 +145,9 @@ where
         let sent = self.outbox.end_turn(context, ticked)?;
         self.account.settle();
 
-        let (receiving, sending) = (pause == Pause::Peer && self.inbox.is_midway(), self.outbox.unsent_bytes() > 0);
+        // A peer can keep its socket full of empty fragments, and still never finish its record.
+        let receiving = matches!(pause, Pause::Peer | Pause::Turn) && self.inbox.is_midway();
+        let sending = self.outbox.unsent_bytes() > 0;
         if ticked {
             let stall = self.inbox.stall.tick(receiving).max(self.outbox.stall.tick(sending));
             if stall > self.stall_timeout || self.account.patience().is_some_and(|patience| stall > patience) {

@@ -31,7 +31,7 @@ pub enum Frame {
 
 pub struct Framer {
     record_bytes_max: usize,
-    /// The current fragment's marker, of which `marker_bytes` have arrived.
+    /// The current fragment's marker, of which `marker_bytes` have arrived, or the previous one's if none has.
     marker: u32,
     marker_bytes: usize,
     /// The length of the record's earlier fragments.
@@ -43,7 +43,14 @@ pub struct Framer {
 
 impl Framer {
     pub fn new(record_bytes_max: usize) -> Self {
-        Self { record_bytes_max, marker: 0, marker_bytes: 0, earlier_bytes: 0, room: None, padding_bytes: 0 }
+        Self {
+            record_bytes_max,
+            marker: LAST_FRAGMENT,
+            marker_bytes: 0,
+            earlier_bytes: 0,
+            room: None,
+            padding_bytes: 0,
+        }
     }
 
     /// Takes bytes from the front of `input` until a record is complete. The stream cannot go on after an error.
@@ -99,7 +106,7 @@ impl Framer {
 
     /// Whether a record has begun and not ended.
     pub fn is_midway(&self) -> bool {
-        self.marker_bytes > 0 || self.room.is_some()
+        self.marker_bytes > 0 || !self.is_last()
     }
 
     /// How much of the current record is in its buffer.
