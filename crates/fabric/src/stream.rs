@@ -109,7 +109,9 @@ impl Stream {
             drop(working);
             attempts += 1;
             self.owner.fabric.shared.pool.summarise();
-            if attempts == ATTEMPTS_MAX || self.owner.fabric.places() == 0 {
+            // The index can be written later, but a shard whose journal or data is refused must stop.
+            let can_wait = self.kind == StreamKind::Index && matches!(error, Error::NoSpace) && attempts > 1;
+            if can_wait || attempts == ATTEMPTS_MAX || self.owner.fabric.places() == 0 {
                 return Err(error);
             } else if attempts > 1 {
                 self.world().sleep(RETRY_PAUSE).await;

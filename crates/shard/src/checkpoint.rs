@@ -14,7 +14,7 @@ use weft_fabric::{ExtentStatus, Sequence};
 
 use crate::index::{self, Ledger, Pager, Pins, TreeWriter};
 use crate::manifest::{Manifest, Run};
-use crate::shard::State;
+use crate::shard::{Recent, State};
 use crate::statistics::Running;
 use crate::{Error, Shard};
 
@@ -65,24 +65,30 @@ impl Shard {
         {
             return Err(self.fail(error));
         }
-        let (frozen, position, _token) = {
+        let left_over = self.state.lock().frozen.clone();
+        if let Some(left_over) = left_over {
+            self.store_run(&left_over).await?;
+        }
+        let frozen = {
             let mut state = self.state.lock();
             if state.recent.overlay.is_empty() || state.failure.is_some() {
                 return state.failure.clone().map_or(Ok(()), Err);
             }
             let frozen = Arc::new(std::mem::take(&mut state.recent));
-            (state.frozen.insert(frozen).clone(), state.journal.acknowledged, state.in_flight.token())
+            state.frozen.insert(frozen).clone()
         };
+        self.store_run(&frozen).await
+    }
+
+    async fn store_run(&self, frozen: &Recent) -> Result<(), Error> {
         let _running = Running::new(&self.resources.statistics, |statistics| &mut statistics.checkpoints);
-        let written = async {
-            let mut writer = TreeWriter::new(self);
-            for entry in frozen.overlay.iter() {
-                writer.push(entry);
-                writer.breathe().await?;
-            }
-            writer.finish().await
-        };
-        let (root, ledger) = written.await.map_err(|error| self.fail(error))?;
+        let (_token, position) = (self.state.lock().in_flight.token(), frozen.position);
+        let mut writer = TreeWriter::new(self);
+        for entry in frozen.overlay.iter() {
+            writer.push(entry);
+            writer.breathe().await?;
+        }
+        let (root, ledger) = writer.finish().await?;
         let root = root.expect("the overlay has entries");
         let run = Run {
             root,
@@ -138,8 +144,9 @@ impl Shard {
         let next = Arc::make_mut(&mut manifest);
         next.count(ledger);
         change(next);
+        let root = next.append(&self.streams.index).await?;
         // After an error the coordinator may have either manifest, so nothing may be dropped on the word of one.
-        next.store(&self.owner, &self.streams.index).await.map_err(|error| self.fail(error))?;
+        self.owner.set_checkpoint(root).await.map_err(|error| self.fail(error.into()))?;
         let mut state = self.state.lock();
         state.install(Arc::unwrap_or_clone(manifest));
         also(&mut state);

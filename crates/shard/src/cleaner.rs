@@ -11,7 +11,7 @@ use std::time::Duration;
 use weft_fabric::{ExtentStatus, Sequence, StreamKind};
 
 use crate::resources::Budget;
-use crate::{Engine, Error, Shard};
+use crate::{Engine, Error, IO_BYTES_MAX, Shard};
 
 pub(crate) const TICK: Duration = Duration::from_secs(1);
 /// Clients are quiet below this many operations a second.
@@ -50,7 +50,8 @@ pub(crate) struct Cleaner {
 struct Victim {
     shard: Arc<Shard>,
     status: ExtentStatus,
-    live_bytes: u64,
+    /// What its live data will take elsewhere.
+    cost_bytes: u64,
     /// The dead bytes gained for each byte moved, with a bonus for age: old data will not die by itself soon.
     merit: f64,
 }
@@ -108,23 +109,25 @@ impl Cleaner {
         let dropped_bytes =
             || shards.iter().map(|shard| shard.upkeep.dropped_bytes.load(Ordering::Relaxed)).sum::<u64>();
         let dropped_before = dropped_bytes();
-        let is_starving =
-            || shards.iter().map(|shard| budget(shard)).any(|budget| budget.free_bytes < budget.reserved_bytes / 2);
+        let is_starving = || {
+            // Enough for the largest write, and for the extent that it may need.
+            let is_low = |budget: Budget| budget.free_bytes < (budget.reserved_bytes / 2).max(2 * IO_BYTES_MAX as u64);
+            shards.iter().map(|shard| budget(shard)).any(is_low)
+        };
         let mut victims = self.choose(shards, urgency);
         if urgency == Urgency::Starving || victims.is_empty() {
             // Garbage shows only when it is settled, and can be cleaned only when its extent is sealed.
-            let was_settled = shards.iter().all(|shard| shard.state.lock().is_settled());
+            let mut has_settled = false;
             for shard in shards {
-                note(
-                    shard,
-                    if urgency == Urgency::Quiet {
-                        shard.merge(&BTreeSet::new()).await
-                    } else {
-                        shard.settle_evacuating(&BTreeSet::new()).await
-                    },
-                );
+                let was_settled = shard.state.lock().is_settled();
+                let settled = match urgency {
+                    Urgency::Quiet => shard.merge(&BTreeSet::new()).await,
+                    _ => shard.settle_evacuating(&BTreeSet::new()).await,
+                };
+                has_settled |= !was_settled && settled.is_ok();
+                note(shard, settled);
             }
-            if urgency == Urgency::Starving && !is_starving() {
+            if urgency == Urgency::Starving && has_settled && !is_starving() {
                 return true;
             }
             victims = self.choose(shards, urgency);
@@ -133,19 +136,19 @@ impl Cleaner {
                     note(shard, shard.seal_streams().await.and(shard.merge(&BTreeSet::new()).await));
                 }
                 victims = self.choose(shards, urgency);
-                if victims.is_empty() && !was_settled {
+                if has_settled && victims.is_empty() {
                     return true;
                 }
             }
         }
 
         let (mut moved_bytes, mut cleaned) = (0, BTreeMap::<u32, (Arc<Shard>, BTreeSet<Sequence>)>::new());
-        for Victim { shard, status, live_bytes, .. } in victims {
+        for Victim { shard, status, cost_bytes, .. } in victims {
             if urgency == Urgency::Quiet && !self.is_quiet(engine) {
                 break;
             }
             self.tried.insert((shard.instance, status.sequence), engine.resources.world.monotonic());
-            moved_bytes += live_bytes;
+            moved_bytes += cost_bytes;
             let (_, index_extents) = cleaned.entry(shard.instance).or_insert_with(|| (shard.clone(), BTreeSet::new()));
             if status.stream == StreamKind::Index {
                 index_extents.insert(status.sequence);
@@ -156,7 +159,7 @@ impl Cleaner {
         for (shard, index_extents) in cleaned.values() {
             note(shard, shard.settle_evacuating(index_extents).await);
         }
-        dropped_bytes() - dropped_before > moved_bytes
+        dropped_bytes() - dropped_before > moved_bytes + ROUND_COST_BYTES / 2
     }
 
     /// The best extents to clean, as many as there is need and room for.
@@ -166,7 +169,8 @@ impl Cleaner {
         for shard in shards {
             let extents = shard.settled_extents();
             for (rank, &(status, live_bytes)) in extents.iter().enumerate() {
-                let dead_bytes = u64::from(status.file_bytes).saturating_sub(live_bytes);
+                let cost_bytes = footprint_bytes(live_bytes);
+                let dead_bytes = u64::from(status.file_bytes).saturating_sub(cost_bytes);
                 if dead_bytes * dead_fraction_min >= status.file_bytes.into()
                     && !self.tried.contains_key(&(shard.instance, status.sequence))
                 {
@@ -174,8 +178,8 @@ impl Cleaner {
                     victims.push(Victim {
                         shard: shard.clone(),
                         status,
-                        live_bytes,
-                        merit: dead_bytes as f64 / (live_bytes + 1) as f64 * (1.0 + age / 2.0),
+                        cost_bytes,
+                        merit: dead_bytes as f64 / cost_bytes as f64 * (1.0 + age / 2.0),
                     });
                 }
             }
@@ -188,10 +192,10 @@ impl Cleaner {
                 urgency == Urgency::Quiet || gained_bytes < (budget.wanted_free_bytes() / 2).max(2 * ROUND_COST_BYTES);
             let is_taken = is_needed
                 && moved_bytes < ROUND_BYTES_MAX
-                && moved_bytes + victim.live_bytes <= budget.emergency_free_bytes / 2;
+                && moved_bytes + victim.cost_bytes <= budget.emergency_free_bytes / 2;
             if is_taken {
-                moved_bytes += victim.live_bytes;
-                gained_bytes += u64::from(victim.status.file_bytes) - victim.live_bytes;
+                moved_bytes += victim.cost_bytes;
+                gained_bytes += u64::from(victim.status.file_bytes) - victim.cost_bytes;
             }
             is_taken
         });
@@ -216,6 +220,13 @@ impl Cleaner {
         }
         has_sorted
     }
+}
+
+/// With padding and a header, and the label and seal of an extent that it may fill alone. Without those, what was just
+/// moved could look worth moving again.
+fn footprint_bytes(live_bytes: u64) -> u64 {
+    let sector = weft_disk::SECTOR_BYTES as u64;
+    live_bytes.next_multiple_of(sector) + sector + (live_bytes / 4).min(3 * sector)
 }
 
 fn budget(shard: &Shard) -> Budget {

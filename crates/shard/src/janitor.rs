@@ -14,7 +14,7 @@ pub(crate) const PAUSE: Duration = Duration::from_millis(2);
 const IDLE: Duration = Duration::from_secs(1);
 /// A shard that is never idle settles this often.
 const SETTLE_INTERVAL: Duration = Duration::from_secs(30);
-/// After a merge has failed.
+/// After a checkpoint or merge has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// Each needs a few MiB.
 const JOBS_MAX: usize = 8;
@@ -55,7 +55,7 @@ impl Janitor {
                 self.due.insert(shard.instance);
             }
             let is_settling = is_in_doubt || self.due.contains(&shard.instance);
-            let needs_checkpoint = backlog >= resources.config.overlay_bytes && !state.recent.overlay.is_empty();
+            let needs_checkpoint = backlog >= resources.config.overlay_bytes && state.load.backlog > 0;
             let needs_merge = !state.manifest.runs.is_empty() && shard.is_merge_due(&state.manifest);
             backlog = backlog.saturating_sub(state.load.backlog);
             drop(state);
@@ -96,7 +96,7 @@ fn start(
         if let Err(error) = job(&shard).await
             && shard.failure().is_none()
         {
-            tracing::warn!(shard = %shard.id(), %error, "the index cannot be merged now, so no space is freed");
+            tracing::warn!(shard = %shard.id(), %error, "the index cannot be written now");
             shard.world().sleep(RETRY_PAUSE).await;
         }
         flag(&shard).store(false, Ordering::Release);

@@ -244,6 +244,6 @@ impl State {
             self.recent.overlay.insert(entry);
         }
         self.recent.journal_bytes += u64::from(journal_bytes);
-        self.journal.acknowledged = position;
+        (self.journal.acknowledged, self.recent.position) = (position, position);
     }
 }

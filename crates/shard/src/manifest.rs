@@ -1,6 +1,7 @@
 //! A checkpoint: the shard's state at exactly one record. It lies in an index extent, and the coordinator says where.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weft_coordinator::record::Record;
@@ -71,8 +72,8 @@ impl Manifest {
         Ok(Self { root: Some(root), ..Self::decode(&bytes)? })
     }
 
-    /// Makes this the checkpoint that the next owner starts from.
-    pub async fn store(&mut self, owner: &Owner, stream: &std::sync::Arc<Stream>) -> Result<(), Error> {
+    /// Stores it, and gives what the coordinator must keep for the next owner to find it.
+    pub async fn append(&mut self, stream: &Arc<Stream>) -> Result<Vec<u8>, Error> {
         let appended = stream.append(&Purpose::Manifest.encode(), &[self.encode().into()]).await?;
         let root = Root {
             address: appended.address,
@@ -80,7 +81,7 @@ impl Manifest {
             checksum: checksum(&appended.payload),
         };
         self.root = Some(root);
-        Ok(owner.set_checkpoint(root.encode()).await?)
+        Ok(root.encode())
     }
 
     /// Newest first.

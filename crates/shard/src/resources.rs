@@ -13,7 +13,7 @@ use weft_runtime::World;
 
 use crate::cache::DataCache;
 use crate::index::PageCache;
-use crate::{Config, Statistics};
+use crate::{Config, Error, Statistics};
 
 const RESERVED_FRACTION: u64 = 32;
 /// A few of the largest writes. A pool too small for that reserves a quarter.
@@ -77,7 +77,7 @@ pub(crate) struct Rounds {
 
 pub(crate) enum Admission {
     Granted,
-    Refused,
+    Refused(Error),
     AfterProgress,
     AfterCleaning,
 }
@@ -163,9 +163,8 @@ impl Resources {
 
     /// `last_round` is the cleaner's latest, if the caller has waited for a whole one.
     pub fn admit(&self, room: Room, intent: Intent, last_round: Option<Rounds>) -> Admission {
-        if self.dirty_bytes.get() >= self.config.dirty_bytes || self.backlog.get() >= 2 * self.config.overlay_bytes {
-            return Admission::AfterProgress;
-        }
+        let is_behind =
+            self.dirty_bytes.get() >= self.config.dirty_bytes || self.backlog.get() >= 2 * self.config.overlay_bytes;
         let budget = self.budget(room);
         let is_hopeless = last_round.is_some_and(|round| round.was_fruitless);
         let (is_granted, is_refused) = match intent {
@@ -180,8 +179,10 @@ impl Resources {
             }
         };
         match (is_granted, is_refused) {
+            (true, _) if is_behind => Admission::AfterProgress,
             (true, _) => Admission::Granted,
-            (false, true) => Admission::Refused,
+            _ if self.fabric.places() == 0 => Admission::Refused(Error::Unavailable("no disk is healthy".into())),
+            (false, true) => Admission::Refused(Error::NoSpace),
             (false, false) => Admission::AfterCleaning,
         }
     }

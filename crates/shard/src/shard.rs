@@ -4,9 +4,11 @@
 //! runs again from the start. Its result is given out only when everything that it depends on is durable.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::select;
 use parking_lot::Mutex;
 use weft_fabric::{Copies, Owner, Sequence, ShardId, Stream, StreamKind};
 use weft_runtime::World;
@@ -15,7 +17,7 @@ use crate::checkpoint::Upkeep;
 use crate::in_flight::{InFlight, Token};
 use crate::index::{Child, Overlay, Pager, Pins};
 use crate::journal::{Journal, Outcome};
-use crate::manifest::Manifest;
+use crate::manifest::{Manifest, Position};
 use crate::read_ahead::Trails;
 use crate::record::RecordNumber;
 use crate::resources::{Admission, Load, Resources};
@@ -24,6 +26,7 @@ use crate::{Error, Intent, Space, Transaction, View};
 
 /// Data extents that are open at once, so that one file uses many disks.
 const LANES_MAX: usize = 8;
+const ADMISSION_INTERVAL: Duration = Duration::from_secs(1);
 /// Large writes are not replayed, but a checkpoint after this many replays' worth lets overwritten ones be dropped.
 const LARGE_BYTES_PER_REPLAY_BYTE: u64 = 4;
 
@@ -64,13 +67,15 @@ pub(crate) struct Recent {
     pub large_bytes: u64,
     /// The most that they can add to the shard's live bytes.
     pub added_bytes: u64,
+    /// Of the last of them.
+    pub position: Position,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
     pub journal: Journal,
     pub recent: Recent,
-    /// What the checkpoint under way is writing.
+    /// What the checkpoint under way is writing, or what the last one could not write.
     pub frozen: Option<Arc<Recent>>,
     /// The durable checkpoint, and two things derived from it.
     pub manifest: Arc<Manifest>,
@@ -215,9 +220,9 @@ impl Shard {
             let admission =
                 intent.map_or(Admission::Granted, |intent| self.resources.admit(self.owner.room(), intent, last_round));
             match admission {
-                Admission::Granted | Admission::Refused => {
-                    let has_room = matches!(admission, Admission::Granted);
-                    match self.attempt(intent.is_some(), has_room, answer, &mut pins, &mut change)? {
+                Admission::Granted | Admission::Refused(_) => {
+                    let refusal = if let Admission::Refused(error) = admission { Some(error) } else { None };
+                    match self.attempt(intent.is_some(), refusal, answer, &mut pins, &mut change)? {
                         Attempt::Missed(_token) => Box::pin(Pager::new(self, &mut pins).load_missed()).await,
                         Attempt::Done(result, dependency) => {
                             return wait(dependency).await.map_err(E::from).and(result);
@@ -226,7 +231,8 @@ impl Shard {
                 }
                 Admission::AfterProgress => {
                     self.state.lock().ensure_open()?;
-                    progress.await;
+                    // With a limit, since the pool may also fill up or fail meanwhile.
+                    select(pin!(progress), self.world().sleep(ADMISSION_INTERVAL)).await;
                 }
                 Admission::AfterCleaning => {
                     self.state.lock().ensure_open()?;
@@ -239,7 +245,7 @@ impl Shard {
     fn attempt<T, E: From<Error>>(
         self: &Arc<Self>,
         is_client: bool,
-        has_room: bool,
+        refusal: Option<Error>,
         answer: Answer,
         pins: &mut Pins,
         change: &mut impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
@@ -250,7 +256,7 @@ impl Shard {
         let mut changes = std::mem::take(&mut state.changes);
         let (result, dependency, has_missed) = {
             let mut transaction =
-                Transaction { view: View::new(state, true, Pager::new(self, pins)), changes: &mut changes, has_room };
+                Transaction { view: View::new(state, true, Pager::new(self, pins)), changes: &mut changes, refusal };
             (change(&mut transaction), transaction.dependency(), transaction.pager.has_missed())
         };
         if has_missed {

@@ -141,7 +141,8 @@ pub(crate) enum Change {
 pub struct Transaction<'a> {
     pub(crate) view: View<'a>,
     pub(crate) changes: &'a mut Vec<Change>,
-    pub(crate) has_room: bool,
+    /// Why nothing may be added.
+    pub(crate) refusal: Option<Error>,
 }
 
 impl Transaction<'_> {
@@ -162,9 +163,7 @@ impl Transaction<'_> {
     }
 
     fn add(&mut self, change: Change) -> Result<(), Error> {
-        if !self.has_room {
-            return Err(Error::NoSpace);
-        }
+        self.refusal.clone().map_or(Ok(()), Err)?;
         self.changes.push(change);
         Ok(())
     }
