@@ -20,7 +20,7 @@ type Shared = State<Arc<Node>>;
 pub fn router(node: Arc<Node>, api: Service) -> Router {
     let status = async |State(node): Shared| Json(Status { node: node.status().await, api });
     Router::new()
-        .route(&format!("{PREFIX}/status"), get(move |node| status(node)))
+        .route(&format!("{PREFIX}/status"), get(status))
         .route(&format!("{PREFIX}/shares"), get(list))
         .route(&format!("{PREFIX}/shares/{{name}}"), get(show).post(create).patch(set).delete(delete))
         .fallback(async || {

@@ -14,7 +14,7 @@ use weft_coordinator::{Coordinator, Transaction};
 use weft_fabric::{Copies, ShardId};
 use weft_fs::{Fs, Settings, Share, Shares};
 
-use crate::limits::{REOPEN_PAUSE_MAX, REOPEN_PAUSE_MIN, SHARES_MAX, SHARES_OPENING_MAX};
+use crate::limits::{REOPEN_PAUSE_MAX, REOPEN_PAUSE_MIN, SHARE_TIMEOUT, SHARES_MAX};
 use crate::share::{KEY_PREFIX, ShareRecord, Stage};
 use crate::storage::Storage;
 use crate::{Error, ShareChange, ShareName};
@@ -25,13 +25,10 @@ const STARTED_KEY: &str = "node/started";
 #[derive(Clone)]
 pub struct Slot {
     pub record: ShareRecord,
-    pub setback: Option<Setback>,
-}
-
-#[derive(Clone)]
-pub struct Setback {
-    pub reason: String,
-    at: Instant,
+    /// Why the last attempt to advance it failed.
+    pub setback: Option<String>,
+    attempted: Instant,
+    /// Before the next attempt. It also grows for a share that opens well and soon fails again.
     pause: Duration,
 }
 
@@ -147,7 +144,7 @@ impl Catalogue {
     }
 
     fn note(&self, record: &ShareRecord) {
-        let slot = || Slot { record: record.clone(), setback: None };
+        let slot = || Slot { record: record.clone(), setback: None, attempted: Instant::now(), pause: Duration::ZERO };
         self.slots.lock().entry(record.name.folded()).or_insert_with(slot).record = record.clone();
     }
 
@@ -181,16 +178,16 @@ impl Catalogue {
             let reason = self.advance(record).await.err().map(|error| error.to_string());
             let mut slots = self.slots.lock();
             let Some(slot) = slots.get_mut(&name.folded()) else { return };
-            let before = slot.setback.take();
             match &reason {
-                _ if reason.as_ref() == before.as_ref().map(|before| &before.reason) => {}
+                _ if reason == slot.setback => {}
                 Some(reason) => tracing::error!("share {name} is not served, and will be tried again: {reason}"),
                 None => tracing::info!("share {name} is served again"),
             }
-            let pause = before.map_or(REOPEN_PAUSE_MIN, |before| (2 * before.pause).min(REOPEN_PAUSE_MAX));
-            slot.setback = reason.map(|reason| Setback { reason, at: Instant::now(), pause });
+            let pause = if slot.attempted.elapsed() > 2 * REOPEN_PAUSE_MAX { Duration::ZERO } else { 2 * slot.pause };
+            slot.pause = pause.clamp(REOPEN_PAUSE_MIN, REOPEN_PAUSE_MAX);
+            (slot.setback, slot.attempted) = (reason, Instant::now());
         };
-        stream::iter(records).for_each_concurrent(SHARES_OPENING_MAX, attempt).await;
+        stream::iter(records).for_each_concurrent(self.storage.memory.shares_opening(), attempt).await;
     }
 
     async fn supervise(self: Arc<Self>) {
@@ -203,21 +200,21 @@ impl Catalogue {
         }
     }
 
+    /// The shard has logged why it failed.
     fn is_due(&self, slot: &Slot) -> bool {
-        if let Some(setback) = &slot.setback {
-            return setback.at.elapsed() >= setback.pause;
-        }
-        let Some(share) = self.shares.by_id(slot.record.id) else { return true };
-        let failure = share.fs.shard().failure();
-        failure
-            .inspect(|error| tracing::warn!("share {} has failed, and is being reopened: {error}", share.name))
-            .is_some()
+        let is_served = self.shares.by_id(slot.record.id).is_some_and(|share| share.fs.shard().failure().is_none());
+        !is_served && slot.attempted.elapsed() >= slot.pause
     }
 }
 
-/// Copies the record into the shard, so that the disks alone say what they hold. The next open tries again.
+/// Copies the record into the shard, so that the disks alone say what they hold. It must not hold up a share on a
+/// full pool, and the next opening tries again.
 async fn describe(fs: &Fs, record: &ShareRecord) {
-    if let Err(error) = fs.set_description(&record.encode()).await {
+    let description = Some(record.encode());
+    let stored = tokio::time::timeout(SHARE_TIMEOUT, async {
+        if fs.description().await? == description { Ok(()) } else { fs.set_description(&record.encode()).await }
+    });
+    if let Err(error) = stored.await.unwrap_or(Err(weft_fs::Error::Busy)) {
         tracing::warn!("cannot copy the settings of share {} to its disks: {error}", record.name);
     }
 }

@@ -14,8 +14,10 @@ pub const SHARES_MAX: usize = 1000;
 pub const SHARE_NAME_BYTES_MAX: usize = 64;
 /// The list is searched on every request.
 pub const ALLOWED_NETWORKS_MAX: usize = 128;
-/// Recoveries that run together, each with its read buffers.
-pub const SHARES_OPENING_MAX: usize = 16;
+/// What the recovery of one share takes for read buffers, with room to spare.
+const OPENING_BYTES: u64 = 16 << 20;
+/// Recoveries that run together share the coordinator's flushes, which take this many commits.
+const SHARES_OPENING_MAX: u64 = 64;
 /// A few extents for each stream, and the reserves.
 pub const DISK_MIN: ByteSize = ByteSize::mb(64);
 /// A few clients' largest requests, a checkpoint and some cache.
@@ -27,9 +29,9 @@ const NFS_BYTES_MAX: u64 = 512 << 20;
 
 /// How soon a failed share is noticed. Each further attempt to open it waits twice as long, up to the maximum.
 pub const REOPEN_PAUSE_MIN: Duration = Duration::from_secs(1);
-pub const REOPEN_PAUSE_MAX: Duration = Duration::from_secs(60);
-/// Status must answer while a disk hangs.
-pub const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
+pub const REOPEN_PAUSE_MAX: Duration = Duration::from_secs(16);
+/// For a small request to a share, since administration must go on while its disks hang or are full.
+pub const SHARE_TIMEOUT: Duration = Duration::from_secs(2);
 /// An accept that failed for want of descriptors or memory would fail again at once.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A killed node holds its locks until the kernel has finished its I/O, which may be after the next has started.
@@ -75,6 +77,10 @@ impl Memory {
         }
         let nfs_bytes = (bytes / 8).min(NFS_BYTES_MAX);
         Ok(Self { nfs_bytes, engine_bytes: bytes - nfs_bytes - PROCESS_BYTES })
+    }
+
+    pub fn shares_opening(self) -> usize {
+        (self.engine_bytes / OPENING_BYTES).min(SHARES_OPENING_MAX) as usize
     }
 }
 

@@ -5,14 +5,14 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::thread;
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use ipnet::IpNet;
 use weft_disk::IoMode;
 use weft_fabric::{Access, Copies};
 use weft_runtime::Core;
 
 use crate::catalogue::{Catalogue, Slot};
-use crate::limits::{Memory, USAGE_TIMEOUT};
+use crate::limits::{Memory, SHARE_TIMEOUT};
 use crate::mounting::reachable;
 use crate::nfs::{Nfs, NfsSockets};
 use crate::share::Stage;
@@ -102,7 +102,7 @@ impl Node {
     fn run<T: Send + 'static, W: AsyncFnOnce(&Self) -> T + Send + 'static>(
         self: &Arc<Self>,
         work: W,
-    ) -> std::pin::Pin<Box<dyn Future<Output = T> + Send>> {
+    ) -> BoxFuture<'static, T> {
         let node = self.clone();
         Box::pin(self.cores[0].run(move || async move { work(&node).await }))
     }
@@ -116,12 +116,12 @@ impl Node {
         join_all(self.catalogue.list().into_iter().map(|slot| self.share_info(slot, &reachable))).await
     }
 
-    async fn share_info(&self, Slot { record, setback }: Slot, reachable: &[IpNet]) -> ShareInfo {
+    async fn share_info(&self, Slot { record, setback, .. }: Slot, reachable: &[IpNet]) -> ShareInfo {
         let usage = match (setback, self.catalogue.shares.by_id(record.id)) {
-            (Some(setback), _) => Err(setback.reason),
+            (Some(setback), _) => Err(setback),
             (None, None) if record.stage == Stage::Deleting => Err("it is being deleted".into()),
             (None, None) => Err("it is being opened".into()),
-            (None, Some(share)) => match tokio::time::timeout(USAGE_TIMEOUT, share.fs.statfs()).await {
+            (None, Some(share)) => match tokio::time::timeout(SHARE_TIMEOUT, share.fs.statfs()).await {
                 Ok(usage) => usage.map_err(|error| error.to_string()),
                 Err(_) => Err("its disks do not answer".into()),
             },
@@ -141,7 +141,7 @@ impl Node {
     }
 
     async fn gather_status(&self) -> Status {
-        let Storage { world, coordinator, pool, engine, directory } = &self.catalogue.storage;
+        let Storage { world, coordinator, pool, engine, directory, .. } = &self.catalogue.storage;
         let (shares, disks, health, space) =
             (self.share_infos().await, disk_infos(pool), pool.fabric.health(), engine.space());
         let mut warnings: Vec<_> = disk_warnings(&disks).chain(health_warnings(&health)).collect();

@@ -105,7 +105,7 @@ pub enum Stage {
     Deleting,
 }
 
-/// Stored under `share/NAME`, and as the description in the share's own shard.
+/// Stored under `share/` and its folded name, and as the description in the share's own shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShareRecord {
     pub name: ShareName,
@@ -124,7 +124,7 @@ impl Record for ShareRecord {
 
 impl ShareRecord {
     pub fn key(&self) -> String {
-        format!("{KEY_PREFIX}{}", self.name)
+        format!("{KEY_PREFIX}{}", self.name.folded())
     }
 
     pub fn changed(mut self, change: ShareChange) -> Result<Self, Error> {

@@ -17,6 +17,7 @@ pub struct Storage {
     pub coordinator: Arc<Embedded>,
     pub pool: Pool,
     pub engine: Arc<Engine>,
+    pub memory: Memory,
     /// Last, so that the lock outlives the files.
     pub directory: DataDirectory,
 }
@@ -38,6 +39,6 @@ impl Storage {
         });
         let pool = open_pool(&world, coordinator.clone(), directory.path(), disks, mode, access).await?;
         let engine = Engine::start(world.clone(), pool.fabric.clone(), Config::for_memory(memory.engine_bytes));
-        Ok(Self { world, coordinator, pool, engine, directory })
+        Ok(Self { world, coordinator, pool, engine, memory, directory })
     }
 }

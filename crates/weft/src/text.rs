@@ -141,6 +141,9 @@ fn mounting(share: &ShareInfo, data: &Path) -> String {
         format!("    {sudo}mkdir -p {target} && {sudo}mount -t nfs -o {options} {source} {target}")
     };
     let mut text = format!("To mount the share {name}{as_root}:\n{}", command(&share.nfs.mount));
+    if !["/sbin", "/usr/sbin", "/usr/bin"].iter().any(|path| Path::new(path).join("mount.nfs").exists()) {
+        text += "\nThat needs the NFS client, from the package nfs-common or nfs-utils.";
+    }
     if let Some(Invitation { allow, mount }) = &share.nfs.invitation {
         let admit = format!("    {} share set {name} --allow loopback --allow {allow}", weft(data));
         text += &format!("\nThe share admits only loopback. To let your network in:\n{admit}");
@@ -154,11 +157,13 @@ fn mounting(share: &ShareInfo, data: &Path) -> String {
     text
 }
 
-/// The command that reaches this node.
+/// The command that reaches this node: the program as it was called, since it may not be on the path.
 fn weft(data: &Path) -> String {
+    let word = |path: &Path| quoted(&printable(&path.to_string_lossy()));
+    let program = word(env::args_os().next().unwrap_or("weft".into()).as_ref());
     let data = path::absolute(data).unwrap_or_else(|_| data.to_owned());
     let is_default = env::var_os("WEFT_DATA").is_none() && default_data().is_some_and(|default| default == data);
-    if is_default { "weft".into() } else { format!("weft --data {}", quoted(&printable(&data.to_string_lossy()))) }
+    if is_default { program } else { format!("{program} --data {}", word(&data)) }
 }
 
 fn quoted(word: &str) -> String {

@@ -170,8 +170,19 @@ fn on_a_wildcard_it_prints_the_commands_that_let_other_machines_in() {
     let banner = rig.banner();
     let commands: Vec<_> = banner.lines().filter_map(|line| line.strip_prefix("    ")).collect();
     assert!(commands[0].contains(" 127.0.0.1:/default ") && commands[2].contains(" 10.9.0.5:/default "), "{banner}");
-    assert!(rig.succeeds(commands[1].strip_prefix("weft ").unwrap()).contains(" 10.9.0.5:/default "));
+    let admitted = rig.command("sh", "-c").arg(commands[1]).env_remove("WEFT_DATA").output().unwrap();
+    assert!(String::from_utf8_lossy(&admitted.stdout).contains(" 10.9.0.5:/default "), "{admitted:?}");
     assert_eq!(rig.json("status")["api"]["addresses"], json!(["127.0.0.1"]));
+}
+
+#[test]
+fn the_ipv6_wildcard_takes_in_every_other_address() {
+    let rig = Rig::new();
+    let line = "serve --listen 0.0.0.0 --listen [::] --listen ::1";
+    let Some(_node) = rig.serve_apart("-n", "ip link set lo up", line) else { return };
+    assert_eq!(rig.json("status")["nfs"]["addresses"], json!(["::"]));
+    let shown = rig.succeeds("share set default --allow ::1");
+    assert!(shown.contains("mountproto=tcp6") && shown.contains(" '[::1]:/default' "), "{shown}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A full pool, and a full file system under it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -19,8 +20,7 @@ const FILE_BYTES: usize = 2 * MIB;
 fn taken_bytes(directory: &Path) -> u64 {
     let files = files_in(directory).into_iter().filter_map(|file| fs::metadata(file).ok());
     // By inode, since a file may be renamed meanwhile.
-    let by_inode: std::collections::BTreeMap<_, _> =
-        files.map(|file| (file.ino(), file.len().max(file.blocks() * 512))).collect();
+    let by_inode: BTreeMap<_, _> = files.map(|file| (file.ino(), file.len().max(file.blocks() * 512))).collect();
     by_inode.values().sum()
 }
 
@@ -99,7 +99,11 @@ fn on_a_file_system_that_others_have_filled_it_reads_and_deletes_a_share() {
         let filled = io::copy(&mut io::repeat(1), &mut File::create(small.join("filler")).unwrap());
         assert_eq!(filled.unwrap_err().kind(), io::ErrorKind::StorageFull);
 
-        fill(&client, "more", FILE_BYTES).await;
+        // A write that comes before the node has noticed fails its shard, which must then be reopened.
+        let surprised = store(&client, "surprise", &noise(2, 40 * MIB)).await;
+        assert!(matches!(surprised, Err(Error::Status(Status::NoSpc | Status::Jukebox))), "{surprised:?}");
+        wait_until("it is served, and full", || rig.json("share show default")["free_bytes"] == 0);
+        assert!(matches!(store(&client, "more", &noise(2, 8 * MIB)).await, Err(Error::Status(Status::NoSpc))));
         sample.verify(&client).await;
         rig.succeeds("share set default --quota 1G");
         rig.succeeds("share delete doomed --yes");
