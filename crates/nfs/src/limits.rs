@@ -8,7 +8,7 @@ use rustix::process::{Resource, getrlimit};
 pub const TRANSFER_BYTES_MAX: usize = 1 << 20;
 /// The largest WRITE with the longest credentials, in whole sectors.
 pub const RECORD_BYTES_MAX: usize = TRANSFER_BYTES_MAX + 4096;
-/// Of a directory listing's reply. About 1,500 entries with attributes, which take a millisecond to gather.
+/// Of a directory listing's reply. It holds a page of the file system's even with the longest names.
 pub(crate) const LISTING_BYTES_MAX: usize = 256 << 10;
 /// Entries in the advisory list of mounts. With the longest paths they still fit in one transfer.
 pub(crate) const MOUNTS_MAX: usize = 512;
@@ -41,6 +41,10 @@ pub(crate) const TURN_REQUESTS_MAX: usize = 64;
 /// or after encoding this much, which is still in the processor's cache when it is sent.
 pub(crate) const TURN_REPLY_BYTES: usize = 512 << 10;
 
+/// The kernel would take megabytes, outside the budget, for each peer that never reads. It gets only this much,
+pub(crate) const PROBATION_UNSENT_BYTES: u32 = 128 << 10;
+/// until the peer has taken more than a receive buffer holds.
+pub(crate) const PROBATION_BYTES: usize = 8 << 20;
 /// A peer is stalled until it finishes a record or moves this much of one, so a trickle does not count.
 pub(crate) const PROGRESS_BYTES: usize = 64 << 10;
 /// How often a connection that waits for its peer looks at the clock.

@@ -12,7 +12,7 @@ use crate::nfs3::handle;
 use crate::transport::{Exchange, Link, Unanswered};
 use crate::wire::mount::*;
 use crate::wire::rpc::{AUTH_NONE, AUTH_SYS, Procedure};
-use crate::wire::{List, Opaque};
+use crate::wire::{List, Opaque, Xdr};
 
 pub struct Mounts {
     shares: Arc<Shares>,
@@ -69,9 +69,7 @@ impl Mounts {
     }
 
     fn share(&self, name: &[u8]) -> Option<Arc<Share>> {
-        let name = str::from_utf8(name).ok()?;
-        let in_any_case = || self.shares.list().into_iter().find(|share| share.name.eq_ignore_ascii_case(name));
-        self.shares.by_name(name).or_else(in_any_case)
+        self.shares.list().into_iter().find(|share| share.name.as_bytes().eq_ignore_ascii_case(name))
     }
 
     fn note(&self, noted: Noted) {
@@ -100,7 +98,12 @@ impl Mounts {
             let groups = if allow.is_empty() { vec![text("localhost")] } else { allow.iter().map(text).collect() };
             Exported { path: text(format_args!("/{}", share.name)), groups: List(groups) }
         };
-        List(self.visible(host).map(exported).collect())
+        let mut bytes = 0;
+        let fits = |exported: &Exported| {
+            bytes += true.encoded_bytes() + exported.encoded_bytes();
+            bytes <= TRANSFER_BYTES_MAX
+        };
+        List(self.visible(host).map(exported).take_while(fits).collect())
     }
 }
 

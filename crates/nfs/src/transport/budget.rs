@@ -3,13 +3,15 @@
 //! A connection waits for memory only while it has nothing in flight, in one fair queue. Whatever merely makes it
 //! faster (a deeper pipeline, a larger read) it takes without waiting, and never from the last quarter. So those who
 //! wait cannot hold all the memory, and under pressure every connection still gets one request at a time.
+//!
+//! Newcomers join that queue one by one, so a crowd of them that will stall hardly delays the clients at work.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Buf;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 use super::Link;
 use crate::limits::{ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, PATIENCE_MAX, PATIENCE_MIN};
@@ -17,13 +19,20 @@ use crate::limits::{ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, PATIENCE_MAX, PATIENC
 pub struct Budget {
     total_bytes: usize,
     free: Semaphore,
-    /// What the queue waits for.
+    /// Held by the one newcomer that is in the queue.
+    turnstile: Mutex<()>,
+    /// What the queue and the newcomers wait for.
     wanted_bytes: AtomicUsize,
 }
 
 impl Budget {
     pub fn new(total_bytes: usize) -> Self {
-        Self { total_bytes, free: Semaphore::new(total_bytes), wanted_bytes: AtomicUsize::new(0) }
+        Self {
+            total_bytes,
+            free: Semaphore::new(total_bytes),
+            turnstile: Mutex::new(()),
+            wanted_bytes: AtomicUsize::new(0),
+        }
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -38,6 +47,8 @@ pub struct Account<'a> {
     link: &'a Link,
     charged_bytes: &'a Cell<usize>,
     grant: SemaphorePermit<'a>,
+    /// It has never had essential memory. One that has, and asks again, has finished what that was for.
+    newcomer: bool,
 }
 
 /// Bytes that count against an account until this is dropped.
@@ -55,7 +66,7 @@ impl Drop for Charge<'_> {
 impl<'a> Account<'a> {
     pub fn new(budget: &'a Budget, link: &'a Link, charged_bytes: &'a Cell<usize>) -> Self {
         let grant = budget.free.try_acquire_many(0).expect("the semaphore is never closed");
-        Self { budget, link, charged_bytes, grant }
+        Self { budget, link, charged_bytes, grant, newcomer: true }
     }
 
     pub fn charge(&self, bytes: usize) -> Charge<'a> {
@@ -70,8 +81,10 @@ impl<'a> Account<'a> {
             return true;
         }
         let spare = || self.budget.used_bytes() + missing <= self.budget.total_bytes / 4 * 3;
-        (essential || (self.held_bytes() + bytes <= CONNECTION_BYTES_MAX && spare()))
-            && self.budget.free.try_acquire_many(missing as u32).map(|more| self.grant.merge(more)).is_ok()
+        let covered = (essential || (self.held_bytes() + bytes <= CONNECTION_BYTES_MAX && spare()))
+            && self.budget.free.try_acquire_many(missing as u32).map(|more| self.grant.merge(more)).is_ok();
+        self.newcomer &= !(covered && essential);
+        covered
     }
 
     /// Waits until `bytes` more are covered.
@@ -85,6 +98,7 @@ impl<'a> Account<'a> {
         let missing = self.missing_bytes(bytes);
         self.budget.wanted_bytes.fetch_add(missing, Relaxed);
         let _wanted = Wanted(&self.budget.wanted_bytes, missing);
+        let _turn = if std::mem::take(&mut self.newcomer) { Some(self.budget.turnstile.lock().await) } else { None };
         self.grant.merge(self.budget.free.acquire_many(missing as u32).await.expect("the semaphore is never closed"));
     }
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures_util::future::{AbortRegistration, Abortable};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use rustix::net::sockopt;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::{unconstrained, yield_now};
@@ -51,9 +51,9 @@ pub async fn serve_connection(
             link: &link,
             seat: &seat,
             inbox: Inbox::new(reader),
-            outbox: Outbox::new(writer.as_ref(), &link.output),
+            outbox: Outbox::new(writer.as_ref(), &link.output)?,
             account: Account::new(budget, &link, &charged_bytes),
-            // Charges are captured so that they last as long as the request.
+            // Both are captured whole, so that their charges last until the request ends.
             launch: |request, charge| async move {
                 let (Request { exchange, .. }, _) = (&request, &charge);
                 exchange.complete(programs).await
@@ -73,9 +73,7 @@ pub async fn serve_connection(
 fn configure(socket: std::net::TcpStream) -> io::Result<TcpStream> {
     socket.set_nonblocking(true)?;
     socket.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
-    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE)?;
+    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))?;
     TcpStream::from_std(socket)
 }
 
@@ -206,7 +204,8 @@ where
             };
             self.seat.note_call();
             let small_reply = request.reply_bytes <= SMALL_BYTES;
-            let bytes = size_of::<F>() + REPLY_HEAD_BYTES + request.reply_bytes;
+            // A program may box a part of its future, of about the same size again.
+            let bytes = 2 * size_of::<F>() + REPLY_HEAD_BYTES + request.reply_bytes;
             // No procedure is large both ways. Such a call would wait for memory while it holds much.
             if !small_reply && request.exchange.record.len() > SMALL_BYTES {
                 request.exchange.send(AcceptStatus::GarbageArguments, &());

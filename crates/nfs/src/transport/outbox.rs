@@ -7,12 +7,13 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::task::{Context, Poll, ready};
 
 use bytes::Buf;
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use nix::libc::MSG_NOSIGNAL;
+use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 use super::stall::Stall;
-use crate::limits::TURN_REPLY_BYTES;
+use crate::limits::{PROBATION_BYTES, PROBATION_UNSENT_BYTES, TURN_REPLY_BYTES};
 use crate::wire::Encoder;
 
 /// Of one write. A megabyte in pieces of 16 KiB fits twice.
@@ -23,12 +24,14 @@ thread_local!(static SPARE: Cell<Encoder> = Cell::default());
 pub struct Outbox<'a> {
     socket: &'a TcpStream,
     output: &'a RefCell<Encoder>,
+    total_sent_bytes: usize,
     pub stall: Stall,
 }
 
 impl<'a> Outbox<'a> {
-    pub fn new(socket: &'a TcpStream, output: &'a RefCell<Encoder>) -> Self {
-        Self { socket, output, stall: Stall::default() }
+    pub fn new(socket: &'a TcpStream, output: &'a RefCell<Encoder>) -> io::Result<Self> {
+        SockRef::from(socket).set_tcp_notsent_lowat(PROBATION_UNSENT_BYTES)?;
+        Ok(Self { socket, output, total_sent_bytes: 0, stall: Stall::default() })
     }
 
     pub fn unsent_bytes(&self) -> usize {
@@ -53,6 +56,11 @@ impl<'a> Outbox<'a> {
             sent_bytes = bytes;
             output.advance(bytes);
             self.stall.moved(bytes);
+            if (self.total_sent_bytes..self.total_sent_bytes + bytes).contains(&PROBATION_BYTES) {
+                // Zero stands for the system's default.
+                SockRef::from(self.socket).set_tcp_notsent_lowat(0)?;
+            }
+            self.total_sent_bytes += bytes;
         }
         if output.has_remaining() {
             output.shrink();
@@ -69,8 +77,7 @@ impl<'a> Outbox<'a> {
     fn poll_send(&self, context: &mut Context, output: &Encoder, mut probe: bool) -> Poll<io::Result<usize>> {
         let mut parts = [IoSlice::new(&[]); PARTS_MAX];
         let count = output.chunks_vectored(&mut parts);
-        let send =
-            || Ok(sendmsg(self.socket, &parts[..count], &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?);
+        let send = || SockRef::from(self.socket).send_vectored_with_flags(&parts[..count], MSG_NOSIGNAL);
         loop {
             let result = if std::mem::take(&mut probe) {
                 send()

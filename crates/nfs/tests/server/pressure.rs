@@ -66,9 +66,20 @@ fn peers_that_never_read_are_evicted_when_memory_is_scarce() {
     let file = client.file_with("file", &noise(0, MIB));
     let _crowd = crowd(&node, &client.encode(&Read { file, offset: 0, count: MIB as u32 }).repeat(50));
     wait_until(|| node.server.shared_bytes_used() > limits().shared_bytes / 2);
-    is_served_in_full(&client);
+    is_served_in_full(&node.client());
     wait_until(|| node.server.shared_bytes_used() <= limits().shared_bytes / 2);
     assert!(node.server.connections() < CROWD / 2);
+}
+
+#[test]
+fn a_client_at_work_does_not_queue_behind_a_crowd_of_newcomers() {
+    let node = patient_node();
+    let (client, data) = (node.client(), noise(0, MIB));
+    let file = client.file_with("file", &data);
+    let _crowd = crowd(&node, &client.encode(&Read { file, offset: 0, count: MIB as u32 }).repeat(50));
+    wait_until(|| node.server.shared_bytes_used() == limits().shared_bytes);
+    assert!(client.read(file, 0, MIB) == data);
+    assert!(node.server.connections() > CROWD / 2);
 }
 
 #[test]
@@ -109,6 +120,21 @@ fn endless_empty_fragments_are_a_stall_and_do_not_hold_up_the_core() {
         is_served_in_full(&client);
         assert!(flooding.join().unwrap());
     });
+}
+
+#[test]
+fn a_connection_with_too_many_requests_in_flight_is_not_read_until_one_ends() {
+    let node = Node::start();
+    let (client, share) = (node.client(), node.share("default"));
+    let (root, null) = (client.root(), client.encode(&Null {}));
+    let held = |index: usize| client.encode(&MkDir { place: place(root, &index.to_string()), attributes: mode(0) });
+    node.shares.expect(share.id);
+    client.send(&(0..255).map(held).chain([null.clone(), held(255), null]).collect::<Vec<_>>().concat());
+    client.results::<Null>().unwrap();
+    node.client().call(Null {});
+    assert!(node.server.shared_bytes_used() < 3 * MIB, "a request's future has grown large");
+    node.shares.insert(share);
+    assert_eq!(client.results::<MkDir>().map(status), Ok(None), "the second NULL had to wait");
 }
 
 #[test]
