@@ -61,12 +61,18 @@ impl Fs {
             counting: Counting::default(),
         };
         let mut remembered = Vec::new();
-        fs.walk(Space::Retries, 0, |slot, item| {
+        let loaded = fs.walk(Space::Retries, 0, |slot, item| {
             remembered.push((slot, layout::decode::<Remembered>(item)?));
             Ok(())
-        })
-        .await?;
-        fs.retries = Retries::restore(remembered, fs.shard.world().monotonic())?.into();
+        });
+        match loaded.await {
+            // That a retry may run again is a smaller harm than a share that does not open.
+            Err(Error::Io(error)) => {
+                tracing::warn!(shard = %fs.shard.id(), error, "some recent requests are forgotten")
+            }
+            loaded => loaded?,
+        }
+        fs.retries = Retries::restore(remembered, fs.shard.world().monotonic()).into();
         let fs = Arc::new(fs);
         fs.shard.world().spawn(Box::pin(sweep(Arc::downgrade(&fs))));
         Ok(fs)

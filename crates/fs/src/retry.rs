@@ -10,7 +10,6 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::layout::damaged;
 use crate::limits::{RETRIES_MAX, RETRY_LIFETIME};
 
 /// The same for a request and its retries, across connections and restarts, and different for all others.
@@ -53,25 +52,19 @@ pub(crate) struct Retries {
 }
 
 impl Retries {
-    /// From the stored items, in the order of their slots. Each starts a new lifetime.
-    pub fn restore(mut items: Vec<(u64, Remembered)>, uptime: Duration) -> Result<Self> {
-        let mut retries = Self::default();
-        let mut next_slot = 0;
-        for &(slot, _) in &items {
-            if slot >= RETRIES_MAX as u64 {
-                return Err(damaged("it remembers too many requests"));
-            }
-            retries.free_slots.extend(next_slot..slot as u32);
-            next_slot = slot as u32 + 1;
-        }
+    /// From the stored items. Each starts a new lifetime.
+    pub fn restore(mut items: Vec<(u64, Remembered)>, uptime: Duration) -> Self {
+        let (mut retries, mut is_used) = (Self::default(), Vec::new());
         items.sort_unstable_by_key(|(_, item)| item.order);
         for (slot, item) in items {
-            if retries.result(item.request).is_some() {
-                return Err(damaged("it remembers a request twice"));
+            if slot < RETRIES_MAX as u64 && retries.result(item.request).is_none() {
+                is_used.resize(is_used.len().max(slot as usize + 1), false);
+                is_used[slot as usize] = true;
+                retries.push(slot as u32, item, uptime);
             }
-            retries.push(slot as u32, item, uptime);
         }
-        Ok(retries)
+        retries.free_slots.extend((0..is_used.len() as u32).rev().filter(|&slot| !is_used[slot as usize]));
+        retries
     }
 
     pub fn result(&self, request: Request) -> Option<u64> {
@@ -180,7 +173,7 @@ mod tests {
         }
 
         fn restart(&mut self) {
-            self.0 = Retries::restore(self.1.clone().into_iter().collect(), Duration::ZERO).unwrap();
+            self.0 = Retries::restore(self.1.clone().into_iter().collect(), Duration::ZERO);
         }
 
         fn knows(&self, client: u64, hash: u64) -> bool {

@@ -40,6 +40,8 @@ pub struct Outcome {
 
 /// For what the node must do unaided, in virtual time.
 const PATIENCE_SECONDS: u64 = 120;
+/// Most seeds shrink the tuning, but the values that ship must work too.
+const SEEDS_PER_SHIPPED_TUNING: u64 = 16;
 const NO_EXCUSE: fn(&anyhow::Error) -> bool = |_| false;
 
 impl Scenario {
@@ -49,6 +51,9 @@ impl Scenario {
         let mut setup = Setup::cramped(&world, world.within(if self == Self::DiskLoss { 2..4 } else { 1..4 }));
         if self == Self::DiskLoss {
             setup.copies = Copies::Auto;
+        }
+        if seed % SEEDS_PER_SHIPPED_TUNING == SEEDS_PER_SHIPPED_TUNING - 1 {
+            setup.config = Setup::plain().config;
         }
         let mut trial = Trial::new(&world, setup);
         trial.machine.disks.iter().for_each(|disk| disk.state().faults.ignored_flush = ignored_flush);
@@ -131,17 +136,31 @@ fn bit_rot(trial: &mut Trial) -> Result<()> {
     if has_spare_copy {
         return carry_on(trial);
     }
-    let boot = trial.machine.boot(Access::ReadWrite);
-    let Ok(node) = trial.machine.run(async { Ok(boot.await) })? else {
-        trial.tally.add("starts refused for damage", 1);
-        return Ok(());
-    };
+    for _ in 0..2 {
+        let boot = trial.machine.boot(Access::ReadWrite);
+        let Ok(node) = trial.machine.run(async { Ok(boot.await) })? else {
+            trial.tally.add("starts refused for damage", 1);
+            break;
+        };
+        verify_despite_damage(trial, &node)?;
+        // Merging and cleaning must not turn damage into wrong bytes either.
+        trial.work(&node, 60, is_io_error)?;
+        if node.shares.iter().any(|fs| fs.shard().failure().is_some()) {
+            trial.tally.add("shards stopped by damage", 1);
+            break;
+        }
+        trial.come_to_rest(node)?;
+    }
+    Ok(())
+}
+
+fn verify_despite_damage(trial: &mut Trial, node: &Node) -> Result<()> {
     let errors = Cell::new(0);
     let excuse = |error| {
         errors.set(errors.get() + 1);
         if let Error::Io(_) = error { Ok(()) } else { Err(error) }
     };
-    match trial.verify(&node, excuse) {
+    match trial.verify(node, excuse) {
         Err(error) if is_io_error(&error) => errors.set(errors.get() + 1),
         verified => verified?,
     }
@@ -149,6 +168,13 @@ fn bit_rot(trial: &mut Trial) -> Result<()> {
     let problems = trial.machine.run(async { Ok(node.check().await) })?;
     ensure!(errors.get() == 0 || !problems.is_empty(), "the checker missed damage that a read met");
     Ok(())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Dead,
+    Missing,
+    Wiped,
 }
 
 fn disk_loss(trial: &mut Trial) -> Result<()> {
@@ -166,21 +192,29 @@ fn disk_loss(trial: &mut Trial) -> Result<()> {
         trial.work_a_while(&node, NO_EXCUSE)?;
         trial.crash(Some(node));
         trial.tally.add("disks that died at work", victim.state().faults.is_dead.into());
-        match world.within(0..3) {
-            0 => victim.state().faults.is_dead = true,
-            1 => trial.machine.disks.retain(|disk| disk.device() != victim.device()),
-            _ => *victim.state() = Default::default(),
+        let (fate, all_disks) = (world.pick(&[Fate::Dead, Fate::Missing, Fate::Wiped]), trial.machine.disks.clone());
+        match fate {
+            Fate::Dead => victim.state().faults.is_dead = true,
+            Fate::Missing => trial.machine.disks.retain(|disk| disk.device() != victim.device()),
+            Fate::Wiped => *victim.state() = Default::default(),
         }
         trial.tally.add("disks lost", 1);
         node = trial.start().context("start without a disk")?;
         trial.work(&node, 20, NO_EXCUSE).context("work without a disk")?;
-        if healthy.len() == 1 {
+        if fate != Fate::Wiped && world.one_in(2) {
+            trial.crash(Some(node));
+            victim.state().faults.is_dead = false;
+            trial.machine.disks = all_disks;
+            healthy.push(victim);
+            trial.tally.add("disks that came back stale", 1);
+            node = trial.start().context("start with the disk back")?;
+        } else if healthy.len() == 1 {
             trial.crash(Some(node));
             return carry_on(trial);
         }
-        trial.wait_until("everything has two copies again", PATIENCE_SECONDS, || {
-            node.fabric.health().failures_survived > 0
-        })?;
+        let is_repaired = || node.fabric.health().failures_survived > 0;
+        let repaired = trial.wait_until("everything has two copies again", PATIENCE_SECONDS, is_repaired);
+        repaired.with_context(|| format!("{:?} of {:?}", node.fabric.health(), node.fabric.disks()))?;
         trial.tally.add("pools repaired", 1);
     }
 }
@@ -213,21 +247,18 @@ fn deletion(trial: &mut Trial) -> Result<()> {
 fn full_pool(trial: &mut Trial) -> Result<()> {
     let node = trial.start()?;
     if !trial.machine.setup.is_capped && trial.world.one_in(2) {
-        trial.machine.disks.iter().for_each(|disk| disk.state().faults.foreign_bytes = disk.available_bytes() / 4);
+        for disk in &trial.machine.disks {
+            let bytes = disk.available_bytes() / 4;
+            disk.state().faults.foreign_bytes = bytes;
+        }
         trial.tally.add("hosts filled by others", 1);
     }
-    let first_bytes = fill(trial, &node)?;
-    let pool_bytes = node.shares[0].shard().space().total_bytes;
-    ensure!(first_bytes > pool_bytes / 2, "a pool of {pool_bytes} bytes was full after {first_bytes}");
+    fill(trial, &node)?;
     trial.crash(Some(node));
 
     let node = trial.start().context("start when full")?;
     empty(trial, &node)?;
-    let second_bytes = fill(trial, &node)?;
-    ensure!(
-        second_bytes > first_bytes * 3 / 4,
-        "the pool took {first_bytes} bytes at first, but then only {second_bytes}"
-    );
+    fill(trial, &node).context("second fill")?;
     empty(trial, &node)?;
     trial.crash(Some(node));
     carry_on(trial)
@@ -246,8 +277,8 @@ fn empty(trial: &mut Trial, node: &Node) -> Result<()> {
     trial.wait_until("the space is back", PATIENCE_SECONDS, || space().used_bytes < space().total_bytes / 4)
 }
 
-/// Writes big files and then tiny ones, each until the pool refuses. Gives the bytes that it took.
-fn fill(trial: &mut Trial, node: &Node) -> Result<u64> {
+/// Writes big files and then tiny ones, each until the pool refuses, which it must not do much before `df` says so.
+fn fill(trial: &mut Trial, node: &Node) -> Result<()> {
     let (fs, client, world) = (node.share_of(0), &mut trial.clients[0], &trial.world);
     trial.machine.run(async {
         let (mut names, mut stored_bytes) = (0..u16::MAX / 2, 0);
@@ -262,6 +293,8 @@ fn fill(trial: &mut Trial, node: &Node) -> Result<u64> {
                 stored_bytes += file_bytes;
             }
         }
-        Ok(stored_bytes)
+        let pool_bytes = fs.shard().space().total_bytes;
+        ensure!(stored_bytes > pool_bytes * 3 / 4, "a pool of {pool_bytes} bytes was full after {stored_bytes}");
+        Ok(())
     })
 }

@@ -1,10 +1,8 @@
 //! Fixed seeds of every scenario, and proof that they reach the hard cases and would notice a fault.
 
-use std::ops::Range;
-
 use weft_sim::{Operation, Scenario, Tally};
 
-fn assert_passes(scenario: Scenario, seeds: Range<u64>, events: &[&str]) {
+fn assert_passes(scenario: Scenario, seeds: impl IntoIterator<Item = u64>, events: &[&str]) {
     let mut tally = Tally::default();
     for seed in seeds {
         match scenario.run(seed, None) {
@@ -50,7 +48,11 @@ fn flipped_bits_never_give_wrong_bytes() {
 
 #[test]
 fn a_lost_disk_takes_only_itself() {
-    assert_passes(Scenario::DiskLoss, 0..10, &["disks that died at work", "pools repaired"]);
+    assert_passes(
+        Scenario::DiskLoss,
+        0..10,
+        &["disks that died at work", "disks that came back stale", "pools repaired"],
+    );
 }
 
 #[test]
@@ -61,6 +63,16 @@ fn a_full_pool_still_deletes_and_gets_its_space_back() {
 #[test]
 fn a_deletion_that_was_cut_short_can_be_finished() {
     assert_passes(Scenario::Deletion, 0..20, &["crashes in a deletion"]);
+}
+
+#[test]
+fn writers_are_answered_when_cleaning_gains_nothing() {
+    assert_passes(Scenario::FullPool, [0, 4], &[]);
+}
+
+#[test]
+fn writers_are_answered_when_every_disk_has_failed() {
+    assert_passes(Scenario::IoErrors, [13, 30, 68], &[]);
 }
 
 #[test]

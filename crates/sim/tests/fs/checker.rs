@@ -9,6 +9,7 @@ const INODES: u8 = 1;
 const ENTRIES: u8 = 2;
 const DATA: u8 = 3;
 const TARGETS: u8 = 4;
+const RETRIES: u8 = 5;
 /// The share holds `/outer/inner/file` and `/link`.
 const OUTER: u64 = 2;
 const INNER: u64 = 3;
@@ -46,6 +47,16 @@ fn copy(txn: &mut Transaction, from: Key, to: Key) -> Outcome {
 
 fn write(txn: &mut Transaction, inode: u64, offset: u64) -> Outcome {
     txn.write(&Prepared::new(Key::new(DATA, inode, offset), Bytes::from_static(b"x")))
+}
+
+#[test]
+fn a_share_opens_although_its_memory_of_requests_is_damaged() {
+    let mut machine = machine();
+    sound_life(&mut machine, async |root| {
+        let damage = |txn: &mut Transaction| txn.put(Key::new(RETRIES, 0, 0), b"?");
+        Ok(root.shard().change(Intent::Release, Answer::WhenDurable, damage).await?)
+    });
+    sound_life(&mut machine, async |root| Ok(root.file(ROOT, "f", 0).await?));
 }
 
 #[test]
