@@ -23,7 +23,7 @@ unlinking_while_listing_sees_each_of_20000_names_once() {
     on a cold
     together listing \
         'opendir $directory, "."; while ($_ = readdir $directory) { /^old-/ and print "$_\n" and unlink $_ }' \
-        'put("new-" . ++$count, "") until told; print $count'
+        'until (told) { put("new-" . ++$count, ""); select undef, undef, undef, 0.02 } print $count'
     diff <(sort "$work/a") <(seq -f old-%g 20000 | sort)
     between 100 "$(<"$work/b")" 1000000
     on a cold

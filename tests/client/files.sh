@@ -19,10 +19,10 @@ a_name_that_is_not_utf8_round_trips() {
     echo content >$'caf\xe9\xff'
     cold
     same "$(echo *)" $'caf\xe9\xff'
-    mv $'caf\xe9\xff' $'\xfe\x01'
+    mv $'caf\xe9\xff' $'\xfe\x80'
     cold
-    same "$(echo *) $(<$'\xfe\x01')" $'\xfe\x01 content'
-    rm $'\xfe\x01'
+    same "$(echo *) $(<$'\xfe\x80')" $'\xfe\x80 content'
+    rm $'\xfe\x80'
     rmdir ../bytes
 }
 

@@ -36,7 +36,7 @@ strict() {
 
 # prepare COMMAND...: a step without which the suite cannot go on.
 prepare() {
-    (strict && "$@")
+    (strict && "$@") >/dev/null
     local status=$?
     ((status == 0)) || { tail -n 25 "$WEFT_DATA.log"; exit 1; }
 }
@@ -113,7 +113,11 @@ check_on() { check "$2" on "$1"; }
 
 boot() {
     local guest
-    echo 'exec socat -t 600 TCP-LISTEN:7,fork,reuseaddr EXEC:bash,stderr' >"$work/shell"
+    cat >"$work/shell" <<'END'
+# All is read first, since bash 5.2 crashes on some redirections while it takes commands from standard input.
+echo 'eval "$(cat)"' >/run/evaluate
+exec socat -t 600 TCP-LISTEN:7,fork,reuseaddr 'EXEC:bash /run/evaluate,stderr'
+END
     for guest; do
         tests/tools/linux-client --bridge bridge0 --address "${addresses[$guest]}/24" --timeout 900 --memory 1024 \
             --console "$work/$guest.console" "$work/shell" &>"$work/$guest.out" &

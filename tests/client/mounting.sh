@@ -66,7 +66,7 @@ a_share_admits_only_its_networks_and_squashes_root() {
 mount_both_nodes() {
     mount_share files
     mkdir /mnt/second
-    mount -t nfs -o vers=3,nolock,port=2050,mountport=2050 "$server:/files" /mnt/second
+    mount -t nfs -o vers=3,nolock,proto=tcp,port=2050,mountproto=tcp,mountport=2050 "$server:/files" /mnt/second
     echo first >/mnt/files/whose
     echo second >/mnt/second/whose
     cold

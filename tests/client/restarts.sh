@@ -7,7 +7,7 @@ during() {
     on a rm -f /tmp/paused /tmp/resume
     on a "$1" &
     local guest=$!
-    eventually on a test -e /tmp/paused
+    on a eventually test -e /tmp/paused
     "$2"
     on a touch /tmp/resume
     wait $guest
@@ -47,7 +47,7 @@ hold_deleted_file() {
     exec 3<file
     rm /mnt/other/deleted/file
     pause
-    echo new | tee /mnt/other/deleted/{file,{1..200}}
+    echo new | tee /mnt/other/deleted/{file,{1..200}} >/dev/null
     cold
     refused 'Stale file handle' cat <&3
 }
@@ -79,7 +79,7 @@ dd_survives_bursts_of_kills() {
 }
 
 make_rename_and_remove() {
-    mount_share relayed port=3049,mountport=2049,mountproto=tcp
+    mount_share relayed proto=tcp,port=3049,mountport=2049,mountproto=tcp
     cd /mnt/relayed || return
     for _ in {1..9}; do
         mkdir one
