@@ -48,13 +48,14 @@ pub struct Registration {
 }
 
 impl Rpcbind {
-    /// Registers NFS and MOUNT at the address that this node listens on: all of their entries, or none.
+    /// Registers NFS and MOUNT at the address that this node listens on: all of their entries, or none. rpcbind has
+    /// room for one address of each family, and the two are registered apart.
     pub async fn register(self, nfs: SocketAddr) -> Result<Registration, RegistrationError> {
         let bindings: Vec<_> = Service::of_node(nfs).map(Service::binding).collect();
         let listed = self.call(&Dump {}).await?.0;
-        let rivals = listed
-            .iter()
-            .filter(|old| old.netid.0.starts_with(b"tcp") && bindings.iter().any(|new| new.program == old.program));
+        let competes =
+            |old: &Binding| bindings.iter().any(|new| (new.program, &new.netid) == (old.program, &old.netid));
+        let rivals = listed.iter().filter(|old| old.netid.0.starts_with(b"tcp") && competes(old));
         if let Some(rival) =
             rivals.filter_map(|old| portmap::socket_address(&old.address)).find(|&old| is_other_server(old, nfs))
         {

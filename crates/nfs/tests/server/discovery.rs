@@ -165,9 +165,13 @@ async fn registering_replaces_a_dead_servers_entries_but_not_a_live_ones() {
     assert!(matches!(taken, Err(RegistrationError::Taken(rival)) if rival == first_address));
     assert_eq!(listed(), [first_address; 3]);
     drop(first);
-    let successor = rpcbind.register(second_address).await.unwrap();
+    let successor = rpcbind.clone().register(second_address).await.unwrap();
     restarted.withdraw().await.unwrap();
     assert_eq!(listed(), [second_address; 3]);
+    let v6 = TcpListener::bind("[::1]:0").unwrap();
+    let also_v6 = rpcbind.register(v6.local_addr().unwrap()).await.unwrap();
     successor.withdraw().await.unwrap();
+    assert_eq!(listed(), [v6.local_addr().unwrap(); 3]);
+    also_v6.withdraw().await.unwrap();
     assert_eq!(listed(), []);
 }
