@@ -15,8 +15,6 @@ pub(crate) const SECTOR: u32 = SECTOR_BYTES as u32;
 const HEADER_BYTES: usize = 32;
 const MAGIC: [u8; 6] = *b"WeftAp";
 const VERSION: u8 = 1;
-/// A smaller chunk is likely a slice of a large buffer, which caching it would pin.
-const UNCOPIED_BYTES_MIN: usize = 64 << 10;
 
 /// CRC-32C, the checksum of everything that Weft stores in extents.
 pub fn checksum(bytes: &[u8]) -> u32 {
@@ -133,7 +131,7 @@ impl<'a> Draft<'a> {
         assert!(summary.len() + payload_bytes <= APPEND_BYTES_MAX);
         let padded_payload = match chunks {
             _ if payload_bytes < SECTOR_BYTES => chunks.concat().into(),
-            [whole] if is_aligned(whole) && whole.len() >= UNCOPIED_BYTES_MIN => whole.clone(),
+            [whole] if is_aligned(whole) => whole.clone(),
             _ => {
                 let mut buffer = Buffer::with_capacity(payload_bytes);
                 chunks.iter().for_each(|chunk| buffer.put_slice(chunk));
@@ -150,10 +148,6 @@ impl<'a> Draft<'a> {
             payload_checksum: checksum(&padded_payload[..payload_bytes]),
         };
         Self { header, summary, padded_payload }
-    }
-
-    pub fn payload(&self) -> Bytes {
-        self.padded_payload.slice(..self.header.payload_bytes as usize)
     }
 
     /// The sectors to write at `site`.

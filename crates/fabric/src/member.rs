@@ -202,8 +202,11 @@ impl Member {
     pub async fn create(&self, extent: ExtentId, bytes: u32) -> io::Result<Fresh> {
         let (disk, name) = (self.disk()?, replica_name(extent));
         let recycled = self.ledger.lock().take_recycled(|recycled| recycled.bytes == bytes);
-        let file = if let Some(recycled) = &recycled {
-            disk.rename(&recycled.name, &name).await?;
+        let is_recycled = match recycled {
+            Some(recycled) => existed(disk.rename(&recycled.name, &name).await)?,
+            None => false,
+        };
+        let file = if is_recycled {
             let file = disk.open(&name).await?;
             // It may come from a creation that failed half-way.
             file.truncate(bytes.into()).await?;
@@ -213,7 +216,7 @@ impl Member {
             disk.create(&name, bytes.into()).await?
         };
         self.handles.insert(extent, file.clone());
-        Ok(Fresh { file, is_recycled: recycled.is_some() })
+        Ok(Fresh { file, is_recycled })
     }
 
     /// Durably removes the replica, if it is here.
@@ -255,8 +258,8 @@ impl Member {
     }
 }
 
-fn existed(removal: io::Result<()>) -> io::Result<bool> {
-    match removal {
+fn existed(change: io::Result<()>) -> io::Result<bool> {
+    match change {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         other => other.map(|()| true),
     }
@@ -273,6 +276,8 @@ impl Ledger {
     }
 
     fn recycle(&mut self, recycled: Recycled) {
+        // A replica that was copied back and deleted again has replaced its earlier file.
+        self.take_recycled(|earlier| earlier.name == recycled.name);
         self.recycled_bytes += u64::from(recycled.bytes);
         self.recycled.push_back(recycled);
     }

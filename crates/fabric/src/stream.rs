@@ -17,7 +17,9 @@ use crate::{Address, Error, Owner, StreamKind};
 /// Extents start small, so that hundreds of shards are cheap, and double while they fill quickly.
 const EXTENT_BYTES_FIRST: u32 = 4 << 20;
 const EXTENT_BYTES_MAX: u32 = 256 << 20;
-/// A journal's extents are cleaned and zeroed more often, and replayed.
+/// Zeros are written in vain if the traffic stops.
+const ZEROED_EXTENT_BYTES_MAX: u32 = 16 << 20;
+/// A journal's extents are cleaned more often, and replayed.
 const JOURNAL_EXTENT_BYTES_MAX: u32 = 64 << 20;
 const HALF_FULL_QUICKLY: Duration = Duration::from_secs(2);
 /// In a small pool extents are smaller, so that the cleaner has a choice and open extents hold little.
@@ -56,8 +58,6 @@ struct State {
 pub struct Appended {
     /// Of the payload.
     pub address: Address,
-    /// In one piece. It pins no more memory than its chunks did, or than whole sectors need.
-    pub payload: Bytes,
     /// Where the next append to this extent would be.
     pub end: Address,
     /// With header, summary and padding.
@@ -82,7 +82,7 @@ impl Stream {
         })
     }
 
-    /// Stores `summary`, which a [`crate::Walk`] gives back, and `chunks` as one payload. A large aligned chunk is not
+    /// Stores `summary`, which a [`crate::Walk`] gives back, and `chunks` as one payload. A single aligned chunk is not
     /// copied. The future must be driven to its end, or the extent is sealed early.
     pub async fn append(self: &Arc<Self>, summary: &[u8], chunks: &[Bytes]) -> Result<Appended, Error> {
         let draft = Draft::new(Kind::Content, summary, chunks);
@@ -95,12 +95,7 @@ impl Stream {
                         let (start, total_bytes) =
                             (Address { extent: tail.extent.id.sequence, offset }, draft.header.total_bytes());
                         let address = start.plus(draft.header.payload_start());
-                        return Ok(Appended {
-                            address,
-                            payload: draft.payload(),
-                            end: start.plus(total_bytes),
-                            total_bytes,
-                        });
+                        return Ok(Appended { address, end: start.plus(total_bytes), total_bytes });
                     }
                     None => Error::Unavailable("writes to the disks fail".into()),
                 },
@@ -174,11 +169,16 @@ impl Stream {
         state.quiet_intervals = 0;
         let usage = tail.usage();
         if usage.bytes > tail.file_bytes / 2 && !std::mem::replace(&mut state.has_asked_for_spare, true) {
+            let is_zeroed = self.kind == StreamKind::Journal && usage.bytes / usage.appends < SLOW_APPEND_BYTES;
             if self.world().monotonic() < usage.since + HALF_FULL_QUICKLY {
-                let most = if self.kind == StreamKind::Journal { JOURNAL_EXTENT_BYTES_MAX } else { EXTENT_BYTES_MAX };
+                let most = match self.kind {
+                    _ if is_zeroed => ZEROED_EXTENT_BYTES_MAX,
+                    StreamKind::Journal => JOURNAL_EXTENT_BYTES_MAX,
+                    _ => EXTENT_BYTES_MAX,
+                };
                 state.next_bytes = most.min(state.next_bytes * 2);
             }
-            let is_zeroed = self.kind == StreamKind::Journal && usage.bytes / usage.appends < SLOW_APPEND_BYTES;
+
             self.world().spawn(Box::pin(self.clone().make_spare(draft.header.total_bytes(), is_zeroed)));
         }
         Some((tail, slot))

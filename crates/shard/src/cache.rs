@@ -1,160 +1,116 @@
-//! The data cache: stretches of extents, in the buffers in which they were written or read.
+//! The data cache: stretches of bytes, in the buffers in which they were written or read.
 //!
-//! Stored bytes never change, so nothing here can be stale. A stretch that is being read is listed too, so that it is
-//! read once. Eviction is by the clock algorithm.
+//! Objects are cached by key, unpacked and verified. A shard looks here, and reports each acknowledged change, under
+//! its own lock, so the cache always agrees with its index. An overwrite reuses the memory of what it replaces. A
+//! stretch that is being read is listed too, so that it is read once. Eviction is by the clock algorithm.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Bound, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use parking_lot::RwLock;
 use tokio::sync::SetOnce;
-use weft_disk::SECTOR_BYTES;
-use weft_fabric::{Address, Sequence};
+use weft_disk::is_aligned;
+
+use crate::key::Span;
 
 /// A stretch's place in the map and the queue, and the header of its buffer.
-const STRETCH_OVERHEAD_BYTES: u64 = 320;
-/// An unpacked frame is listed under its address with the offset's top bit set.
-const UNPACKED: u128 = 1 << 31;
+const STRETCH_OVERHEAD_BYTES: u64 = 256;
+/// A shorter slice is copied, since it is likely to pin a much larger buffer.
+pub(crate) const UNCOPIED_BYTES_MIN: usize = 64 << 10;
 
-/// An address of one shard instance.
+/// Whose bytes they are. The number is a shard's instance.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Place(u128);
-
-impl Place {
-    pub fn new(instance: u32, address: Address) -> Self {
-        Self(u128::from(instance) << 96 | u128::from(address.extent.0) << 32 | u128::from(address.offset))
-    }
-
-    fn plus(self, bytes: u32) -> Self {
-        Self(self.0 + u128::from(bytes))
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Held {
-    pub bytes: Bytes,
-    /// If not, each user must check its part.
-    pub is_verified: bool,
+pub(crate) enum Shelf {
+    Objects(u32),
+    /// Parts of extents as they are stored, unverified, by address.
+    Extents(u32),
 }
 
 /// `None` if the read failed or was given up.
-type Arrival = Arc<SetOnce<Option<Held>>>;
+type Arrival = Arc<SetOnce<Option<Bytes>>>;
 
 pub(crate) enum Found {
-    Held(Held),
+    Held(Bytes),
     Coming(Coming),
 }
 
 pub(crate) struct Coming {
     arrival: Arrival,
-    range: std::ops::Range<usize>,
+    range: Range<usize>,
 }
 
 impl Coming {
-    pub async fn wait(self) -> Option<Held> {
-        self.arrival.wait().await.as_ref().map(|held| held.slice(self.range))
-    }
-}
-
-impl Held {
-    fn slice(&self, range: std::ops::Range<usize>) -> Self {
-        Self { bytes: self.bytes.slice(range), is_verified: self.is_verified }
+    pub async fn wait(self) -> Option<Bytes> {
+        self.arrival.wait().await.as_ref().map(|bytes| bytes.slice(self.range))
     }
 }
 
 enum Content {
-    Held(Held),
+    Held(Bytes),
     Coming(Arrival),
 }
 
 struct Stretch {
     content: Content,
-    /// How far it reaches in its extent.
     bytes: u32,
-    weight: u32,
     /// Tells it from earlier ones at its place, which may still be in the queue.
     stamp: u32,
     was_used: AtomicBool,
 }
 
-#[derive(Default)]
-pub(crate) struct DataCache(RwLock<Stretches>);
+/// A shelf, and the end of a stretch on it.
+type Place = (Shelf, u128);
+
+#[derive(Clone, Default)]
+pub(crate) struct DataCache(Arc<RwLock<Stretches>>);
 
 #[derive(Default)]
 struct Stretches {
-    /// None lies inside another, so the last that starts at or before a place reaches furthest.
-    by_place: BTreeMap<Place, Stretch>,
+    /// They may overlap, but none lies inside another. So their starts are in order too.
+    by_end: BTreeMap<Place, Stretch>,
     queue: VecDeque<(Place, u32)>,
     weight: u64,
     stamp: u32,
 }
 
-/// The right and duty to read a stretch that others may wait for.
-pub(crate) struct Claim<'a> {
-    cache: &'a DataCache,
+/// The right and duty to read a stretch that others may wait for. It is not kept if it was overwritten meanwhile.
+pub(crate) struct Claim {
+    cache: DataCache,
     place: Place,
     stamp: Option<u32>,
     arrival: Arrival,
 }
 
 impl DataCache {
-    pub fn find(&self, place: Place, bytes: u32) -> Option<Found> {
+    /// The first part of `span` that is cached.
+    pub fn first(&self, shelf: Shelf, span: Span) -> Option<(Span, Found)> {
         let stretches = self.0.read();
-        let (start, stretch) = stretches.covering(place, bytes)?;
-        stretch.was_used.store(true, Ordering::Relaxed);
-        let skipped = (place.0 - start.0) as usize;
-        let range = skipped..skipped + bytes as usize;
-        Some(match &stretch.content {
-            Content::Held(held) => Found::Held(held.slice(range)),
-            Content::Coming(arrival) => Found::Coming(Coming { arrival: arrival.clone(), range }),
-        })
+        let (whole, stretch) = stretches.overlapping(shelf, span).next()?;
+        Some((whole.and(span), stretch.part(whole, span)))
     }
 
-    pub fn insert(&self, place: Place, bytes: Bytes) {
-        let length = bytes.len() as u32;
-        if length > 0 {
-            let weight = sectors_pinned(bytes.as_ptr().addr(), length);
-            self.0.write().insert(place, length, weight, Content::Held(Held { bytes, is_verified: true }));
-        }
-    }
-
-    pub fn find_unpacked(&self, frame: Place) -> Option<Bytes> {
+    /// All of `span`, if one stretch has it.
+    pub fn whole(&self, shelf: Shelf, span: Span) -> Option<Found> {
         let stretches = self.0.read();
-        let stretch = stretches.by_place.get(&Place(frame.0 | UNPACKED))?;
-        stretch.was_used.store(true, Ordering::Relaxed);
-        if let Content::Held(held) = &stretch.content { Some(held.bytes.clone()) } else { None }
+        stretches.covering(shelf, span).map(|(whole, stretch)| stretch.part(whole, span))
     }
 
-    pub fn insert_unpacked(&self, frame: Place, bytes: Bytes) {
-        self.0.write().insert(
-            Place(frame.0 | UNPACKED),
-            1,
-            bytes.len() as u32,
-            Content::Held(Held { bytes, is_verified: true }),
-        );
+    pub fn claim(&self, shelf: Shelf, span: Span) -> Claim {
+        let (arrival, mut stretches) = (Arrival::default(), self.0.write());
+        let is_new = stretches.covering(shelf, span).is_none();
+        let stamp = is_new.then(|| stretches.insert(shelf, span, Content::Coming(arrival.clone())));
+        Claim { cache: self.clone(), place: (shelf, span.end), stamp, arrival }
     }
 
-    pub fn claim(&self, place: Place, bytes: u32) -> Claim<'_> {
-        let arrival = Arrival::default();
-        let weight = sectors_pinned(place.0 as usize, bytes);
-        let stamp = self.0.write().insert(place, bytes, weight, Content::Coming(arrival.clone()));
-        Claim { cache: self, place, stamp, arrival }
-    }
-
-    /// Forgets a stretch that turned out to be wrong.
-    pub fn reject(&self, place: Place, bytes: u32) {
+    /// Takes in new contents, in order. `None` says only that the old ones are gone.
+    pub fn update(&self, shelf: Shelf, changes: impl IntoIterator<Item = (Span, Option<Bytes>)>) {
         let mut stretches = self.0.write();
-        if let Some((start, _)) = stretches.covering(place, bytes) {
-            stretches.remove(start);
+        for (span, data) in changes {
+            stretches.update(shelf, span, data);
         }
-    }
-
-    /// Forgets the shard instance's extents from `first` to `last`.
-    pub fn forget(&self, instance: u32, first: Sequence, last: Sequence) {
-        let place = |extent, offset| Place::new(instance, Address { extent, offset });
-        let _forgotten = self.0.write().remove_all(place(first, 0)..=place(last, u32::MAX), |_, _| true);
     }
 
     pub fn trim(&self, weight_max: u64) {
@@ -162,7 +118,7 @@ impl DataCache {
         while stretches.weight > weight_max
             && let Some((place, stamp)) = stretches.queue.pop_front()
         {
-            match stretches.by_place.get(&place).filter(|stretch| stretch.stamp == stamp) {
+            match stretches.by_end.get(&place).filter(|stretch| stretch.stamp == stamp) {
                 Some(stretch) if stretch.was_used.swap(false, Ordering::Relaxed) => {
                     stretches.queue.push_back((place, stamp))
                 }
@@ -173,68 +129,103 @@ impl DataCache {
     }
 }
 
-fn sectors_pinned(start: usize, bytes: u32) -> u32 {
-    (start % SECTOR_BYTES + bytes as usize).next_multiple_of(SECTOR_BYTES) as u32
+impl Stretch {
+    fn span(&self, end: u128) -> Span {
+        Span { start: end - u128::from(self.bytes), end }
+    }
+
+    /// With the eighth by which the allocator may round it up.
+    fn weight(&self) -> u64 {
+        u64::from(self.bytes + self.bytes / 8) + STRETCH_OVERHEAD_BYTES
+    }
+
+    fn part(&self, whole: Span, wanted: Span) -> Found {
+        self.was_used.store(true, Ordering::Relaxed);
+        let range = whole.and(wanted).within(whole.start);
+        match &self.content {
+            Content::Held(bytes) => Found::Held(bytes.slice(range)),
+            Content::Coming(arrival) => Found::Coming(Coming { arrival: arrival.clone(), range }),
+        }
+    }
 }
 
 impl Stretches {
-    fn covering(&self, place: Place, bytes: u32) -> Option<(Place, &Stretch)> {
-        let (&start, stretch) = self.by_place.range(..=place).next_back()?;
-        (start.plus(stretch.bytes) >= place.plus(bytes)).then_some((start, stretch))
+    fn overlapping(&self, shelf: Shelf, span: Span) -> impl Iterator<Item = (Span, &Stretch)> {
+        let later = self.by_end.range((Bound::Excluded((shelf, span.start)), Bound::Unbounded));
+        later.map_while(move |(&(other, end), stretch)| {
+            Some((stretch.span(end), stretch)).filter(|(whole, _)| other == shelf && whole.start < span.end)
+        })
     }
 
-    /// Gives the new stretch's stamp, unless another covers it.
-    fn insert(&mut self, place: Place, bytes: u32, weight: u32, content: Content) -> Option<u32> {
-        if self.covering(place, bytes).is_some() {
-            return None;
+    fn covering(&self, shelf: Shelf, span: Span) -> Option<(Span, &Stretch)> {
+        self.overlapping(shelf, span.from(span.end - 1)).next().filter(|(whole, _)| whole.start <= span.start)
+    }
+
+    fn update(&mut self, shelf: Shelf, span: Span, data: Option<Bytes>) {
+        let is_adopted = data.as_ref().is_some_and(|data| data.len() >= UNCOPIED_BYTES_MIN && is_aligned(data));
+        let (mut gone, mut is_covered) = (Vec::new(), false);
+        for (&place, stretch) in self.by_end.range_mut((Bound::Excluded((shelf, span.start)), Bound::Unbounded)) {
+            let whole = stretch.span(place.1);
+            if place.0 != shelf || whole.start >= span.end {
+                break;
+            }
+            let shared = whole.and(span);
+            match (&mut stretch.content, &data) {
+                (Content::Held(held), Some(data)) if shared != whole || (whole == span && !is_adopted) => {
+                    // This copies the stretch if a reader still has part of it.
+                    let mut owned = BytesMut::from(std::mem::take(held));
+                    owned[shared.within(whole.start)].copy_from_slice(&data[shared.within(span.start)]);
+                    *held = owned.freeze();
+                    is_covered |= shared == span;
+                }
+                _ => gone.push(place),
+            }
         }
-        let end = place.plus(bytes);
-        self.remove_all(place..end, |start, stretch| start.plus(stretch.bytes) <= end);
+        gone.into_iter().for_each(|place| self.remove(place));
+        if let Some(data) = data.filter(|_| !is_covered) {
+            self.insert(shelf, span, Content::Held(if is_adopted { data } else { Bytes::copy_from_slice(&data) }));
+        }
+    }
+
+    /// No stretch may cover `span`. Gives the new one's stamp.
+    fn insert(&mut self, shelf: Shelf, span: Span, content: Content) -> u32 {
+        let inside = self.overlapping(shelf, span).filter(|(whole, _)| whole.and(span) == *whole);
+        inside
+            .map(|(whole, _)| (shelf, whole.end))
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|place| self.remove(place));
         self.stamp = self.stamp.wrapping_add(1);
-        self.weight += u64::from(weight) + STRETCH_OVERHEAD_BYTES;
-        self.by_place
-            .insert(place, Stretch { content, bytes, weight, stamp: self.stamp, was_used: AtomicBool::new(false) });
-        if self.queue.len() > 2 * self.by_place.len() + 1024 {
-            self.queue.retain(|(place, stamp)| self.by_place.get(place).is_some_and(|stretch| stretch.stamp == *stamp));
+        let stretch =
+            Stretch { content, bytes: span.count() as u32, stamp: self.stamp, was_used: AtomicBool::new(false) };
+        self.weight += stretch.weight();
+        assert!(self.by_end.insert((shelf, span.end), stretch).is_none());
+        if self.queue.len() > self.by_end.len() * 3 / 2 + 1024 {
+            self.queue.retain(|(place, stamp)| self.by_end.get(place).is_some_and(|stretch| stretch.stamp == *stamp));
         }
-        self.queue.push_back((place, self.stamp));
-        Some(self.stamp)
+        self.queue.push_back(((shelf, span.end), self.stamp));
+        self.stamp
     }
 
     fn remove(&mut self, place: Place) {
-        if let Some(stretch) = self.by_place.remove(&place) {
-            self.weight -= u64::from(stretch.weight) + STRETCH_OVERHEAD_BYTES;
-        }
-    }
-
-    /// Gives the stretches, so that their memory can be freed after the lock.
-    fn remove_all(
-        &mut self,
-        range: impl std::ops::RangeBounds<Place>,
-        wanted: impl Fn(Place, &Stretch) -> bool,
-    ) -> Vec<Stretch> {
-        let removed = self.by_place.extract_if(range, |&start, stretch| wanted(start, stretch));
-        let removed: Vec<_> = removed.map(|(_, stretch)| stretch).collect();
-        self.weight -= removed.iter().map(|stretch| u64::from(stretch.weight) + STRETCH_OVERHEAD_BYTES).sum::<u64>();
-        removed
+        self.weight -= self.by_end.remove(&place).map_or(0, |stretch| stretch.weight());
     }
 }
 
-impl Claim<'_> {
-    pub fn fulfil(self, held: Held) {
-        let _ = self.arrival.set(Some(held));
+impl Claim {
+    pub fn fulfil(self, bytes: Bytes) {
+        let _ = self.arrival.set(Some(bytes));
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for Claim {
     fn drop(&mut self) {
         let _ = self.arrival.set(None);
         let mut stretches = self.cache.0.write();
-        if let Some(stretch) =
-            stretches.by_place.get_mut(&self.place).filter(|stretch| Some(stretch.stamp) == self.stamp)
+        if let Some(stretch) = stretches.by_end.get_mut(&self.place).filter(|stretch| Some(stretch.stamp) == self.stamp)
         {
             match self.arrival.get() {
-                Some(Some(held)) => stretch.content = Content::Held(held.clone()),
+                Some(Some(bytes)) => stretch.content = Content::Held(bytes.clone()),
                 _ => stretches.remove(self.place),
             }
         }

@@ -185,7 +185,7 @@ impl Shard {
         self.failure().map_or(Ok(()), Err)?;
         let drop_one = async |&sequence: &Sequence| {
             let extent = self.owner.extent(sequence)?;
-            self.resources.data.forget(self.instance, sequence, sequence);
+
             self.owner.drop_extent(&extent).await?;
             self.upkeep.dropped_bytes.fetch_add(extent.status().file_bytes.into(), Ordering::Relaxed);
             Ok(())

@@ -10,9 +10,12 @@ use bytes::Bytes;
 use tokio::sync::{SetOnce, oneshot};
 use weft_fabric::{Address, Sequence, Step, StreamKind};
 
-use crate::entry::{Entry, Generation};
+use crate::cache::Shelf;
+use crate::entry::{Entry, Generation, Value};
+use crate::fetch::joined;
 use crate::in_flight::Token;
 use crate::index::Overlay;
+use crate::key::Span;
 use crate::manifest::Position;
 use crate::record::{self, OWN_PAYLOAD};
 use crate::shard::State;
@@ -35,6 +38,8 @@ pub(crate) struct Batch {
 /// What only the flusher needs of a batch.
 #[derive(Default)]
 struct Cargo {
+    /// What the data cache must learn, in order.
+    contents: Vec<(Span, Option<Bytes>)>,
     small_writes: Vec<Bytes>,
     payload_bytes: u32,
     large_writes: Vec<oneshot::Receiver<Result<Address, Error>>>,
@@ -73,7 +78,10 @@ impl Shard {
         let dirty_before = journal.cargo.dirty_bytes;
         for change in changes.drain(..) {
             match change {
-                Change::Set(span, value) => journal.add(Entry { span, generation, value }, true),
+                Change::Set(span, value) => {
+                    journal.cargo.contents.extend((value == Value::Hole).then_some((span, None)));
+                    journal.add(Entry { span, generation, value }, true);
+                }
                 Change::Move(entry) => journal.add(entry, false),
                 Change::Write(data) => self.gather_write(journal, data, generation),
             }
@@ -90,13 +98,14 @@ impl Shard {
     fn gather_write(
         self: &Arc<Self>,
         journal: &mut Journal,
-        Prepared { mut entries, stored }: Prepared,
+        Prepared { mut entries, stored, plain }: Prepared,
         generation: Generation,
     ) {
         let (cargo, bytes) = (&mut journal.cargo, stored.len() as u64);
         entries.iter_mut().for_each(|entry| entry.generation = generation);
         cargo.added_bytes += bytes;
-        cargo.dirty_bytes += bytes;
+        cargo.dirty_bytes += plain.len() as u64;
+        cargo.contents.push((joined(&entries), (bytes > 0).then_some(plain)));
         let provisional = if stored.len() < self.resources.config.large_write_bytes {
             let offset = cargo.payload_bytes;
             cargo.payload_bytes += stored.len() as u32;
@@ -108,9 +117,7 @@ impl Shard {
             let (sender, receiver) = oneshot::channel();
             self.world().spawn(Box::pin(async move {
                 let appended = shard.streams.data[lane].append(&summary, &[stored]).await;
-                let _ = sender.send(
-                    appended.map(|appended| shard.cache(appended.address, appended.payload)).map_err(Error::from),
-                );
+                let _ = sender.send(appended.map(|appended| appended.address).map_err(Error::from));
             }));
             cargo.large_writes.push(receiver);
             cargo.large_bytes += bytes;
@@ -120,15 +127,6 @@ impl Shard {
             record::resolve(&mut entry, &[provisional]);
             journal.add(entry, true);
         }
-    }
-
-    /// Keeps what was just written for its readers.
-    pub(crate) fn cache(&self, address: Address, payload: Bytes) -> Address {
-        if !payload.is_empty() {
-            self.resources.data.insert(self.place(address), payload);
-            self.resources.trim_cache();
-        }
-        address
     }
 
     async fn flush_batches(self: Arc<Self>) {
@@ -163,7 +161,7 @@ impl Shard {
         let mut entries: Vec<_> = batch.overlay.iter().cloned().collect();
         entries.iter_mut().for_each(|entry| record::resolve(entry, &payloads));
         let appended = self.streams.journal.append(&record::encode(number, &entries), &cargo.small_writes).await?;
-        payloads[0] = self.cache(appended.address, appended.payload);
+        payloads[0] = appended.address;
         entries.iter_mut().for_each(|entry| record::resolve(entry, &payloads[..1]));
 
         let mut state = self.state.lock();
@@ -173,6 +171,10 @@ impl Shard {
         state.recent.large_bytes += cargo.large_bytes;
         state.last_change = self.world().monotonic();
         self.report_load(&mut state);
+
+        self.resources.data.update(Shelf::Objects(self.instance), cargo.contents.drain(..));
+        drop(state);
+        self.resources.trim_cache();
         Ok(payloads)
     }
 

@@ -16,6 +16,7 @@ mod index;
 mod janitor;
 mod journal;
 mod key;
+mod load;
 mod manifest;
 mod mover;
 mod pointer;

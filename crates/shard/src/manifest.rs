@@ -74,12 +74,10 @@ impl Manifest {
 
     /// Stores it, and gives what the coordinator must keep for the next owner to find it.
     pub async fn append(&mut self, stream: &Arc<Stream>) -> Result<Vec<u8>, Error> {
-        let appended = stream.append(&Purpose::Manifest.encode(), &[self.encode().into()]).await?;
-        let root = Root {
-            address: appended.address,
-            bytes: appended.payload.len() as u32,
-            checksum: checksum(&appended.payload),
-        };
+        let encoded = self.encode();
+        let (bytes, checksum) = (encoded.len() as u32, checksum(&encoded));
+        let address = stream.append(&Purpose::Manifest.encode(), &[encoded.into()]).await?.address;
+        let root = Root { address, bytes, checksum };
         self.root = Some(root);
         Ok(root.encode())
     }

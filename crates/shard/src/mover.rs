@@ -6,11 +6,11 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use weft_fabric::{Address, Sequence, Step};
 
+use crate::cache::{Found, Shelf};
 use crate::entry::Entry;
-use crate::fetch::{Progress, Reader};
+use crate::fetch::{join, joined};
 use crate::in_flight::Token;
 use crate::key::Span;
 use crate::pointer::{CHUNK_BYTES, FRAME_BYTES};
@@ -98,7 +98,8 @@ impl Shard {
         let mut found = self.begin_move();
         for &start in chunks {
             let chunk = Span { start, end: start + CHUNK_BYTES as u128 };
-            let pieces = self.read_durable(|view| view.locate_span(chunk)).await?.pieces;
+            let pieces: Vec<_> =
+                self.read_durable(|view| view.pieces(chunk)).await?.into_iter().map(|(piece, _)| piece).collect();
             let frames: usize = pieces.chunk_by(can_join).map(|run| joined(run).split(FRAME_BYTES).count()).sum();
             if pieces.len() >= frames + POINTERS_SAVED_MIN {
                 found.pieces.extend(pieces);
@@ -112,20 +113,26 @@ impl Shard {
     }
 
     async fn carry_out(self: &Arc<Self>, Move { pieces, _token }: Move) -> Result<(), Error> {
-        let mut progress = self.look_up(&pieces);
-        let was_cached = progress.iter().filter(|progress| progress.is_done()).count() > pieces.len() / 2;
+        // The cache may be ahead of these pieces, but only where they will not be repointed.
+        let cached = |piece: &Entry| match self.resources.data.whole(Shelf::Objects(self.instance), piece.span) {
+            Some(Found::Held(bytes)) => Some(bytes),
+            _ => None,
+        };
+        let cached: Vec<_> = pieces.iter().map(cached).collect();
+        let missing: Vec<_> =
+            pieces.iter().zip(&cached).filter(|(_, cached)| cached.is_none()).map(|(piece, _)| piece).collect();
+        let mut loaded = self.load(&missing, false).await.into_iter();
         // What has no good copy stays where it is, and goes on giving errors.
-        let _ = self.load(&pieces, &mut progress, Reader::Cleaner).await;
-        let readable = pieces.into_iter().zip(progress).filter(|(_, progress)| progress.is_done());
-        let (old, progress): (Vec<_>, Vec<Progress>) = readable.unzip();
-        let (mut new, mut payload, mut payload_bytes, mut progress) = (Vec::new(), Vec::new(), 0, progress.into_iter());
+        let readable = pieces
+            .into_iter()
+            .zip(cached)
+            .filter_map(|(piece, cached)| Some((piece, cached.or_else(|| loaded.next()?.ok())?)));
+        let (old, parts): (Vec<_>, Vec<_>) = readable.unzip();
+        let (mut new, mut payload, mut payload_bytes, mut parts) = (Vec::new(), Vec::new(), 0, parts.into_iter());
         for run in old.chunk_by(can_join) {
-            let parts =
-                run.iter().zip(&mut progress).map(|(piece, progress)| self.unpack(piece, progress, Reader::Cleaner));
-            let mut parts = parts.collect::<Result<Vec<Bytes>, _>>()?;
-            let data = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
+            let data = join(parts.by_ref().take(run.len()).map(Ok))?;
             // No new holes, since the shard's user counts the bytes that are mapped.
-            let Prepared { entries, stored } = Prepared::pack(joined(run), data, false);
+            let Prepared { entries, stored, .. } = Prepared::pack(joined(run), data, false);
             for mut entry in entries {
                 entry.generation = run[0].generation;
                 record::resolve(&mut entry, &[Address { extent: OWN_PAYLOAD, offset: payload_bytes }]);
@@ -139,9 +146,7 @@ impl Shard {
         }
         let appended = self.streams.cold.append(&record::encode(0, &new), &payload).await?;
         new.iter_mut().for_each(|entry| record::resolve(entry, &[appended.address]));
-        if was_cached {
-            self.cache(appended.address, appended.payload);
-        }
+
         let repoint =
             async |old| self.transact(None, Answer::WhenDurable, |transaction| repoint(transaction, old, &new)).await;
         futures_util::future::try_join_all(groups(&old).map(repoint)).await.map(drop)
@@ -152,10 +157,6 @@ fn can_join(piece: &Entry, next: &Entry) -> bool {
     piece.span.end == next.span.start
         && piece.generation == next.generation
         && !next.span.start.is_multiple_of(CHUNK_BYTES as u128)
-}
-
-fn joined(run: &[Entry]) -> Span {
-    Span { start: run[0].span.start, end: run[run.len() - 1].span.end }
 }
 
 /// About `SPANS_AT_ONCE` pieces each, without parting those that were joined.

@@ -130,18 +130,16 @@ impl Stored {
         (span.count() * u64::from(self.bytes)).div_ceil(self.unpacked_bytes().into()) + SUMMARY_BYTES
     }
 
-    /// All that verified `stored` bytes hold.
-    pub fn unpack(self, stored: Bytes) -> Result<Bytes, Error> {
-        let Codec::Lz4 { plain_bytes } = self.codec else { return Ok(stored) };
-        let plain = lz4_flex::block::decompress(&stored, FRAME_BYTES.min(plain_bytes as usize)).ok();
-        let plain = plain.filter(|plain| plain.len() == plain_bytes as usize);
-        plain.map(Bytes::from).ok_or_else(|| Error::Damaged(format!("the frame at {} does not unpack", self.address)))
-    }
-
-    /// The pointer's own range of what [`Stored::unpack`] gave.
-    pub fn trim(self, span: Span, mut unpacked: Bytes) -> Bytes {
-        bytes::Buf::advance(&mut unpacked, self.skip as usize);
-        unpacked.truncate(span.count() as usize);
-        unpacked
+    /// The bytes of `span`, given the verified `stored` bytes.
+    pub fn unpack(self, span: Span, stored: Bytes) -> Result<Bytes, Error> {
+        let unpacked = match self.codec {
+            Codec::Plain => stored,
+            Codec::Lz4 { plain_bytes } => lz4_flex::block::decompress(&stored, FRAME_BYTES.min(plain_bytes as usize))
+                .ok()
+                .filter(|plain| plain.len() == plain_bytes as usize)
+                .ok_or_else(|| Error::Damaged(format!("the frame at {} does not unpack", self.address)))?
+                .into(),
+        };
+        Ok(unpacked.slice(span.within(self.unpacked_span(span).start)))
     }
 }

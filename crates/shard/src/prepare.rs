@@ -25,6 +25,7 @@ pub struct Prepared {
     /// In order and without gaps. Their addresses are offsets into `stored`.
     pub(crate) entries: SmallVec<[Entry; 1]>,
     pub(crate) stored: Bytes,
+    pub(crate) plain: Bytes,
 }
 
 impl Prepared {
@@ -61,7 +62,7 @@ impl Prepared {
         }
         packer.add_plain(span.end);
         let Packer { entries, packed, .. } = packer;
-        Self { entries, stored: packed.map_or(data, |packed| packed.into_boxed_slice().into()) }
+        Self { entries, stored: packed.map_or_else(|| data.clone(), Bytes::from), plain: data }
     }
 }
 

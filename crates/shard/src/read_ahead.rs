@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::fetch::Reader;
 use crate::key::Span;
 use crate::pointer::CHUNK_BYTES;
 use crate::{Error, Key, Shard};
@@ -59,11 +58,12 @@ impl Trails {
 }
 
 impl Shard {
-    pub(crate) fn read_ahead(self: &Arc<Self>, span: Span, has_missed: bool) -> Reader {
+    /// Notes a read, and says whether it is sequential.
+    pub(crate) fn read_ahead(self: &Arc<Self>, span: Span, has_missed: bool) -> bool {
         let resources = &self.resources;
         let bytes_max =
             (resources.config.cache_bytes() / CACHE_FRACTION_MAX).saturating_sub(resources.reading_ahead_bytes.get());
-        let Some(ahead) = self.trails.lock().follow(span, has_missed, bytes_max) else { return Reader::Random };
+        let Some(ahead) = self.trails.lock().follow(span, has_missed, bytes_max) else { return false };
         for span in ahead.split(CHUNK_BYTES) {
             let shard = self.clone();
             resources.reading_ahead_bytes.replace(0, span.count());
@@ -73,11 +73,11 @@ impl Shard {
                 shard.resources.reading_ahead_bytes.replace(span.count(), 0);
             }));
         }
-        Reader::Sequential
+        true
     }
 
     async fn prefetch(&self, span: Span) -> Result<(), Error> {
-        let located = self.read_durable(|view| view.locate_span(span)).await?;
-        self.load(&located.pieces, &mut self.look_up(&located.pieces), Reader::Sequential).await
+        let mut located = self.read_durable(|view| view.locate(Key(span.start), span.count() as u32)).await?;
+        self.fulfil_claims(&mut located, true).await
     }
 }

@@ -13,10 +13,12 @@ use parking_lot::Mutex;
 use weft_fabric::{Copies, Owner, Sequence, ShardId, Stream, StreamKind};
 use weft_runtime::World;
 
+use crate::cache::Shelf;
 use crate::checkpoint::Upkeep;
 use crate::in_flight::{InFlight, Token};
 use crate::index::{Child, Overlay, Pager, Pins};
 use crate::journal::{Journal, Outcome};
+use crate::key::Span;
 use crate::manifest::{Manifest, Position};
 use crate::read_ahead::Trails;
 use crate::record::RecordNumber;
@@ -301,7 +303,9 @@ impl Shard {
         self.fail(Error::Closed);
         self.owner.fence().await;
         self.resources.pages.forget_shard(self.instance);
-        self.resources.data.forget(self.instance, Sequence(0), Sequence(u64::MAX));
+        for shelf in [Shelf::Objects(self.instance), Shelf::Extents(self.instance)] {
+            self.resources.data.update(shelf, [(Span::ALL, None)]);
+        }
     }
 
     /// Gives up for good, and returns what callers are told from now on.

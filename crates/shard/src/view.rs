@@ -5,13 +5,13 @@ use std::ops::{ControlFlow, Deref, DerefMut};
 use smallvec::SmallVec;
 
 use crate::entry::{Entry, Item, Value};
-use crate::fetch::Located;
-use crate::in_flight::InFlight;
+
+use crate::in_flight::{InFlight, Token};
 use crate::index::{Child, Overlay, Pager, Scan};
 use crate::journal::Outcome;
 use crate::key::Span;
 use crate::shard::State;
-use crate::{Error, IO_BYTES_MAX, ITEM_BYTES_MAX, Key, Prepared};
+use crate::{Error, ITEM_BYTES_MAX, Key, Prepared, Shard};
 
 pub struct View<'a> {
     overlays: SmallVec<[&'a Overlay; 4]>,
@@ -41,11 +41,25 @@ impl<'a> View<'a> {
         self.outcomes.get(self.newest_seen).map(|&outcome| outcome.clone())
     }
 
-    /// Visits all but holes, each with its layer.
+    pub(crate) fn shard(&self) -> &'a Shard {
+        self.pager.shard
+    }
+
+    pub(crate) fn token(&self) -> Token {
+        self.in_flight.token()
+    }
+
+    /// Whether a batch that this view sees, and that is not durable yet, changes any of `span`.
+    pub(crate) fn is_pending(&self, span: Span) -> bool {
+        let mut pending = self.overlays.iter().take(self.outcomes.len());
+        pending.any(|overlay| overlay.at_or_after(span.start).is_some_and(|entry| entry.span.start < span.end))
+    }
+
+    /// Visits all but holes, each with its batch if that is not durable yet.
     pub(crate) fn visit(
         &mut self,
         span: Span,
-        mut visit: impl FnMut(Entry, usize) -> ControlFlow<()>,
+        mut visit: impl FnMut(Entry, Option<&Outcome>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let mut scan = Scan::new(&self.overlays, self.trees, span);
         while let Some((entry, layer)) = scan.next(&mut self.pager)? {
@@ -53,7 +67,7 @@ impl<'a> View<'a> {
             match entry.value {
                 Value::Hole => {}
                 Value::Lost => return Err(Error::Damaged(format!("the index has no good copy for {:?}", entry.span))),
-                _ if visit(entry, layer).is_break() => break,
+                _ if visit(entry, self.outcomes.get(layer).copied()).is_break() => break,
                 _ => {}
             }
         }
@@ -108,25 +122,6 @@ impl<'a> View<'a> {
     /// The first key at or after `from` that holds anything, in any object or space.
     pub fn next_key(&mut self, from: Key) -> Result<Option<Key>, Error> {
         Ok(self.first(Span::ALL.from(from.0))?.map(|entry| Key(entry.span.start)))
-    }
-
-    /// For [`crate::Shard::fetch`]. At most [`IO_BYTES_MAX`].
-    pub fn locate(&mut self, from: Key, bytes: u32) -> Result<Located, Error> {
-        assert!(bytes as usize <= IO_BYTES_MAX);
-        self.locate_span(from.span(bytes.into()))
-    }
-
-    pub(crate) fn locate_span(&mut self, span: Span) -> Result<Located, Error> {
-        let (mut pieces, mut pending, pending_layers) = (SmallVec::new(), Vec::new(), self.outcomes.len());
-        self.visit(span, |entry, layer| {
-            if entry.pointer().is_some() {
-                pending.extend((layer < pending_layers).then_some((pieces.len(), layer)));
-                pieces.push(entry);
-            }
-            ControlFlow::Continue(())
-        })?;
-        let pending = pending.into_iter().map(|(index, layer)| (index, self.outcomes[layer].clone())).collect();
-        Ok(Located { span, pieces, pending, _token: self.in_flight.token() })
     }
 }
 

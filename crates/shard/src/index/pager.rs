@@ -61,7 +61,7 @@ pub(crate) struct Pins {
 }
 
 pub(crate) struct Pager<'a> {
-    shard: &'a Shard,
+    pub shard: &'a Shard,
     pins: &'a mut Pins,
 }
 
