@@ -4,16 +4,18 @@
 //! When it is full, the client that has most loses its oldest, so a busy client cannot push out a quiet one.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::BuildHasher;
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::limits::{RETRIES_MAX, RETRY_LIFETIME};
 
 /// The same for a request and its retries, across connections and restarts, and different for all others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Request {
     /// A hash of who sent it.
     #[serde(with = "postcard::fixint::le")]
@@ -33,42 +35,47 @@ pub(crate) struct Remembered {
     result: u64,
 }
 
-struct Queued {
-    hash: u64,
-    slot: u32,
-    expiry_seconds: u32,
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    request: Request,
+    result: u64,
+    /// In uptime. 0 in a free slot.
+    expiry_seconds: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Retries {
-    results: HashMap<Request, u64>,
-    /// By client, oldest first. None is empty.
-    queues: BTreeMap<u64, VecDeque<Queued>>,
+    slots: Vec<Slot>,
+    /// Highest first, so that the end of `slots` falls out of use when there is little to remember.
+    free: Vec<u32>,
+    /// The slots in use, by request. It holds only their numbers, so that it stays in the processor's cache.
+    used: HashTable<u32>,
+    hasher: RandomState,
+    /// Each client's slots, oldest first. None is empty.
+    queues: BTreeMap<u64, VecDeque<u32>>,
     /// Each queue's length and client.
     lengths: BTreeSet<(usize, u64)>,
-    /// With the slots in use, these are all numbers from 0 up to some end.
-    free_slots: Vec<u32>,
     next_order: u64,
 }
 
 impl Retries {
     /// From the stored items. Each starts a new lifetime.
     pub fn restore(mut items: Vec<(u64, Remembered)>, uptime: Duration) -> Self {
-        let (mut retries, mut is_used) = (Self::default(), Vec::new());
+        let mut retries = Self::default();
         items.sort_unstable_by_key(|(_, item)| item.order);
         for (slot, item) in items {
             if slot < RETRIES_MAX as u64 && retries.result(item.request).is_none() {
-                is_used.resize(is_used.len().max(slot as usize + 1), false);
-                is_used[slot as usize] = true;
                 retries.push(slot as u32, item, uptime);
             }
         }
-        retries.free_slots.extend((0..is_used.len() as u32).rev().filter(|&slot| !is_used[slot as usize]));
+        retries.collect_free();
         retries
     }
 
     pub fn result(&self, request: Request) -> Option<u64> {
-        self.results.get(&request).copied()
+        let slot =
+            self.used.find(self.hasher.hash_one(request), |&slot| self.slots[slot as usize].request == request)?;
+        Some(self.slots[*slot as usize].result)
     }
 
     /// For a request that has no result yet. Changes nothing unless `store` succeeds in writing the slot.
@@ -79,53 +86,61 @@ impl Retries {
         uptime: Duration,
         store: impl FnOnce(u64, &Remembered) -> Result<()>,
     ) -> Result<()> {
-        let victim = self.lengths.last().filter(|_| self.results.len() == RETRIES_MAX).map(|&(_, client)| client);
+        let victim = self.lengths.last().filter(|_| self.used.len() == RETRIES_MAX).map(|&(_, client)| client);
         let slot = match victim {
-            Some(client) => self.queues[&client][0].slot,
-            None => self.free_slots.last().copied().unwrap_or(self.results.len() as u32),
+            Some(client) => self.queues[&client][0],
+            None => self.free.last().copied().unwrap_or(self.slots.len() as u32),
         };
         let item = Remembered { request, order: self.next_order, result };
         store(slot.into(), &item)?;
         match victim {
             Some(client) => self.pop(client),
-            None => drop(self.free_slots.pop()),
+            None => drop(self.free.pop()),
         }
         self.push(slot, item, uptime);
         Ok(())
     }
 
+    /// Slots and their clients, each client's oldest first.
+    fn expired(&self, uptime: Duration) -> impl Iterator<Item = (u32, u64)> {
+        let has_expired = move |slot: &&u32| self.slots[**slot as usize].expiry_seconds < uptime.as_secs();
+        self.queues
+            .iter()
+            .flat_map(move |(&client, queue)| queue.iter().take_while(has_expired).map(move |&slot| (slot, client)))
+    }
+
     pub fn has_expired(&self, uptime: Duration) -> bool {
-        self.queues.values().any(|queue| queue[0].has_expired(uptime))
+        self.expired(uptime).next().is_some()
     }
 
     /// Forgets up to `count_max` expired requests, and gives their slots in order.
     pub fn expire(&mut self, uptime: Duration, count_max: usize) -> Vec<u64> {
-        let expired = self.queues.iter().flat_map(|(&client, queue)| {
-            queue.iter().take_while(|queued| queued.has_expired(uptime)).map(move |queued| (queued.slot, client))
-        });
-        let mut expired: Vec<_> = expired.take(count_max).collect();
+        let mut expired: Vec<_> = self.expired(uptime).take(count_max).collect();
         expired.sort_unstable();
-        for &(slot, client) in expired.iter().rev() {
-            self.pop(client);
-            self.free_slots.push(slot);
-        }
-        if self.results.is_empty() {
-            *self = Self::default();
-        }
-        self.results.shrink_to(self.results.len() * 2);
+        expired.iter().for_each(|&(_, client)| self.pop(client));
+        self.collect_free();
         expired.into_iter().map(|(slot, _)| slot.into()).collect()
     }
 
+    /// Also gives back the memory that is not needed.
+    fn collect_free(&mut self) {
+        let Self { slots, free, used, hasher, queues, .. } = self;
+        slots.truncate(slots.iter().rposition(Slot::is_used).map_or(0, |last| last + 1));
+        *free = (0..slots.len() as u32).rev().filter(|&slot| !slots[slot as usize].is_used()).collect();
+        slots.shrink_to(2 * slots.len());
+        used.shrink_to(2 * used.len(), |&slot| hasher.hash_one(slots[slot as usize].request));
+        queues.values_mut().for_each(|queue| queue.shrink_to(2 * queue.len()));
+    }
+
     fn push(&mut self, slot: u32, Remembered { request, order, result }: Remembered, uptime: Duration) {
+        self.slots.resize(self.slots.len().max(slot as usize + 1), Slot::default());
+        self.slots[slot as usize] = Slot { request, result, expiry_seconds: (uptime + RETRY_LIFETIME).as_secs() };
+        let hash = |&slot: &u32| self.hasher.hash_one(self.slots[slot as usize].request);
+        self.used.insert_unique(hash(&slot), slot, hash);
         let queue = self.queues.entry(request.client).or_default();
         self.lengths.remove(&(queue.len(), request.client));
-        queue.push_back(Queued {
-            hash: request.hash,
-            slot,
-            expiry_seconds: (uptime + RETRY_LIFETIME).as_secs() as u32,
-        });
+        queue.push_back(slot);
         self.lengths.insert((queue.len(), request.client));
-        self.results.insert(request, result);
         self.next_order = order.wrapping_add(1);
     }
 
@@ -133,21 +148,19 @@ impl Retries {
         let queue = self.queues.get_mut(&client).expect("the client has a queue");
         self.lengths.remove(&(queue.len(), client));
         let oldest = queue.pop_front().expect("no queue is empty");
-        self.results.remove(&Request { client, hash: oldest.hash });
         if queue.is_empty() {
             self.queues.remove(&client);
-            return;
+        } else {
+            self.lengths.insert((queue.len(), client));
         }
-        self.lengths.insert((queue.len(), client));
-        if queue.len() < queue.capacity() / 4 {
-            queue.shrink_to(queue.len() * 2);
-        }
+        let hash = self.hasher.hash_one(std::mem::take(&mut self.slots[oldest as usize]).request);
+        self.used.find_entry(hash, |&slot| slot == oldest).expect("a queued slot is in use").remove();
     }
 }
 
-impl Queued {
-    fn has_expired(&self, uptime: Duration) -> bool {
-        u64::from(self.expiry_seconds) < uptime.as_secs()
+impl Slot {
+    fn is_used(&self) -> bool {
+        self.expiry_seconds != 0
     }
 }
 
@@ -169,7 +182,7 @@ mod tests {
                 };
                 self.0.remember(Request { client, hash }, hash, uptime, store).unwrap();
             }
-            assert_eq!(self.0.results.len(), self.1.len());
+            assert_eq!(self.0.used.len(), self.1.len());
         }
 
         fn restart(&mut self) {
@@ -207,7 +220,7 @@ mod tests {
         table.remember(4, 0..51, Duration::ZERO);
         assert!(table.1.keys().copied().eq(0..201));
         table.0.expire(RETRY_LIFETIME * 2, 1000);
-        assert_eq!(table.0.results.capacity() + table.0.free_slots.capacity(), 0);
+        assert_eq!(table.0.used.capacity() + table.0.slots.capacity() + table.0.free.capacity(), 0);
     }
 
     #[test]

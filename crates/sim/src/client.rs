@@ -7,8 +7,8 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::future::join;
-use weft_fs::{Error, Fs, Kind, NewAttributes, ROOT, Request, Stability};
+use futures_util::future::{join, try_join_all};
+use weft_fs::{Error, Fs, Kind, NewAttributes, ROOT, Request};
 use weft_runtime::World;
 
 use crate::call::{Call, observe, resolve, root};
@@ -64,10 +64,17 @@ impl Client {
         self.finish_call(fs).await?;
         for _ in 0..calls {
             let (path, action) = workload::choose(&self.world, &self.tree, budget_bytes);
-            if self.tree.kind(&path) == Some(Kind::File) && self.world.one_in(3) {
-                self.read(fs, &path).await?;
+            let (offset, count) = action.range().unwrap_or((0, 0));
+            let is_read_too = self.tree.kind(&path) == Some(Kind::File) && self.world.one_in(3);
+            if is_read_too {
+                // Leads up to the change, so that the change meets read-ahead that is under way.
+                let step = self.world.scaled(1..256 << 10);
+                self.read(fs, &path, offset.saturating_sub(step * self.world.within(0..10)), step).await?;
             }
-            self.perform(fs, path, action).await?;
+            self.perform(fs, path.clone(), action).await?;
+            if is_read_too && self.tree.kind(&path) == Some(Kind::File) {
+                self.read(fs, &path, offset.saturating_sub(count / 2), count / 2 + 1).await?;
+            }
             if self.world.one_in(10) {
                 self.world.sleep(Duration::from_micros(self.world.scaled(10..3_000_000))).await;
             }
@@ -75,12 +82,14 @@ impl Client {
         Ok(())
     }
 
-    async fn read(&mut self, fs: &Fs, path: &Path) -> Result<()> {
+    /// A few times `count` bytes, in sequence.
+    async fn read(&mut self, fs: &Fs, path: &Path, start: u64, count: u64) -> Result<()> {
         let inode = resolve(fs, self.top(fs).await?, path).await?;
-        let (offset, count) = (workload::offset(&self.world, 0), self.world.scaled(1..1 << 20));
-        let found = fs.read(&root(), inode, offset, count as u32).await?.chunks.concat();
-        let is_right = self.tree.node(path).is_some_and(|node| node.read(offset, count) == found);
-        ensure!(is_right, "{path:?} has wrong bytes in the {count} from {offset}");
+        for offset in (0..self.world.within(1..9)).map(|index| start + index * count) {
+            let found = fs.read(&root(), inode, offset, count as u32).await?.chunks.concat();
+            let is_right = self.tree.node(path).is_some_and(|node| node.read(offset, count) == found);
+            ensure!(is_right, "{path:?} has wrong bytes in the {count} from {offset}");
+        }
         Ok(())
     }
 
@@ -96,11 +105,11 @@ impl Client {
     pub async fn finish_call(&mut self, fs: &Fs) -> Result<bool> {
         let Some(unanswered) = &self.unanswered else { return Ok(true) };
         let (call, has_run) = (unanswered.call.clone(), unanswered.has_run);
-        let is_unstable = matches!(call.action, Action::Write(.., Stability::Unstable));
         let is_allowed = self.tree.allows(&call.path, &call.action);
-        let answer = if !is_unstable && self.world.one_in(3) {
+        let answer = if self.world.one_in(3) {
             let change = fs.getattr(call.inode).await?.change;
-            let (answer, watched) = join(call.send(fs), self.watch(fs, unanswered, change)).await;
+            let watchers = (0..self.world.within(1..4)).map(|_| self.watch(fs, unanswered, change));
+            let (answer, watched) = join(call.send(fs), try_join_all(watchers)).await;
             watched?;
             answer
         } else {
@@ -112,7 +121,7 @@ impl Client {
             Ok(true) if has_run != Some(false) => self.tally.add("retries answered from memory", 1),
             _ if has_run == Some(true) => bail!("{call:?} had run, but its retry gave {answer:?}"),
             Ok(false) if is_allowed => {
-                if is_unstable {
+                if call.action.is_unstable() {
                     self.earlier.push(self.tree.clone());
                 } else {
                     self.earlier.clear();
@@ -135,15 +144,27 @@ impl Client {
     async fn watch(&self, fs: &Fs, unanswered: &Unanswered, change_before: u64) -> Result<()> {
         let Call { path, action, inode, .. } = &unanswered.call;
         self.world.sleep(Duration::from_micros(self.world.scaled(1..500))).await;
-        let Action::Write(offset, data, _) = action else {
-            unanswered.is_seen.set(fs.getattr(*inode).await?.change != change_before);
-            return Ok(());
+        let was_seen = unanswered.is_seen.get();
+        let (change, read) = match action.range() {
+            Some((offset, count)) => {
+                let offset = (offset + self.world.within(0..count)).saturating_sub(self.world.scaled(1..1 << 20));
+                let count = self.world.scaled(1..2 << 20);
+                let read = fs.read(&root(), *inode, offset, count as u32).await?;
+                (read.attributes.change, Some((offset, count, read.chunks.concat())))
+            }
+            None => (fs.getattr(*inode).await?.change, None),
         };
-        let read = fs.read(&root(), *inode, *offset, data.0.len() as u32).await?;
-        unanswered.is_seen.set(read.attributes.change != change_before);
-        let old = self.tree.node(path).context("the file is not in the model")?.read(*offset, data.0.len() as u64);
-        let expected = if unanswered.is_seen.get() { &data.0[..] } else { &old };
-        ensure!(read.chunks.concat() == expected, "a read during {:?} gave a mixture", unanswered.call);
+        let is_seen = change != change_before;
+        ensure!(is_seen || !was_seen, "{:?} was visible, and then it was not", unanswered.call);
+        unanswered.is_seen.set(unanswered.is_seen.get() || (is_seen && !action.is_unstable()));
+        if let Some((offset, count, found)) = read {
+            let mut tree = self.tree.clone();
+            if is_seen {
+                tree.apply(path, action);
+            }
+            let is_right = tree.node(path).is_some_and(|node| node.read(offset, count) == found);
+            ensure!(is_right, "the {count} bytes from {offset} were wrong during {:?}", unanswered.call);
+        }
         Ok(())
     }
 

@@ -12,6 +12,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::SimWorld;
 use crate::medium::{Medium, SharedContents};
 
+/// Of the files that the fabric keeps to use again.
+const RECYCLED_SUFFIX: &str = ".free";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
     Read,
@@ -69,6 +72,14 @@ impl SimDisk {
         self.host_bytes.saturating_sub(state.medium.used_bytes() + state.faults.foreign_bytes)
     }
 
+    /// As someone who tidies the host might, behind the node's back.
+    pub(crate) fn remove_recycled_files(&self) {
+        let medium = &mut self.state().medium;
+        for (_, file) in medium.files.clone().into_iter().filter(|(name, _)| name.ends_with(RECYCLED_SUFFIX)) {
+            medium.name(file, None);
+        }
+    }
+
     async fn step(&self, operation: Operation, what: impl Hash) -> io::Result<()> {
         self.world.step((self.device, operation, what)).await;
         let faults = &self.state().faults;
@@ -120,7 +131,7 @@ impl SimDisk {
         self.perform(Operation::Directory, (from.clone(), to.clone()), move |disk| {
             let (file, mut state) = (disk.find(&from)?, disk.state());
             state.changes += 1;
-            state.recycled_files += u64::from(from.ends_with(".free") && to.is_some());
+            state.recycled_files += u64::from(from.ends_with(RECYCLED_SUFFIX) && to.is_some());
             state.medium.name(file, to);
             Ok(())
         })

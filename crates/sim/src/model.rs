@@ -49,6 +49,21 @@ pub(crate) enum Action {
     Commit,
 }
 
+impl Action {
+    pub fn is_unstable(&self) -> bool {
+        matches!(self, Self::Write(.., Stability::Unstable))
+    }
+
+    /// The offset and count of the bytes that it changes, or of the first of them.
+    pub fn range(&self) -> Option<(u64, u64)> {
+        match self {
+            Self::Write(offset, data, _) => Some((*offset, data.0.len() as u64)),
+            Self::Truncate(size_bytes) => Some((*size_bytes, BLOCK_BYTES)),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Node {
     pub kind: Kind,

@@ -75,6 +75,9 @@ fn power_loss(trial: &mut Trial) -> Result<()> {
     for round in 0..world.within(3..7) {
         let mut play = || {
             let mut node = trial.start().context("start")?;
+            if world.one_in(8) {
+                world.pick(&trial.machine.disks).remove_recycled_files();
+            }
             trial.work_a_while(&node, NO_EXCUSE)?;
             if world.one_in(4) {
                 trial.resume(&mut node, world.one_in(2)).context("resuming")?;
@@ -85,12 +88,17 @@ fn power_loss(trial: &mut Trial) -> Result<()> {
                 world.crash_after(Some(world.scaled(10..3000)));
                 trial.machine.run_until_crash(world.sleep(Duration::from_secs(40)).map(Ok))?;
             }
+            ensure!(has_all_disks(&node), "a sound disk was retired: {:?}", node.fabric.disks());
             trial.crash(Some(node));
             anyhow::Ok(())
         };
         play().with_context(|| format!("round {round}"))?;
     }
     carry_on(trial)
+}
+
+fn has_all_disks(node: &Node) -> bool {
+    node.fabric.disks().iter().all(|disk| disk.state == DiskState::Healthy)
 }
 
 /// Every scenario ends with a node that works, and whose clean stop keeps everything.
@@ -114,7 +122,7 @@ fn io_errors(trial: &mut Trial) -> Result<()> {
         trial.work_a_while(&node, is_io_error).with_context(|| format!("round {round}"))?;
         trial.machine.disks.iter().for_each(|disk| disk.state().faults.errors.clear());
         trial.machine.coordinator.state.lock().errors = None;
-        if world.one_in(2) && node.fabric.disks().iter().all(|disk| disk.state == DiskState::Healthy) {
+        if world.one_in(2) && has_all_disks(&node) {
             trial.resume(&mut node, true).with_context(|| format!("reopening after round {round}"))?;
             trial.work_a_while(&node, is_io_error)?;
         }
@@ -246,7 +254,7 @@ fn deletion(trial: &mut Trial) -> Result<()> {
 
 fn full_pool(trial: &mut Trial) -> Result<()> {
     let node = trial.start()?;
-    if !trial.machine.setup.is_capped && trial.world.one_in(2) {
+    if !trial.machine.setup.is_capped {
         for disk in &trial.machine.disks {
             let bytes = disk.available_bytes() / 4;
             disk.state().faults.foreign_bytes = bytes;

@@ -55,7 +55,7 @@ pub(crate) fn choose(world: &SimWorld, tree: &Tree, budget_bytes: u64) -> (Path,
     }
 }
 
-pub(crate) fn offset(world: &SimWorld, size_bytes: u64) -> u64 {
+fn offset(world: &SimWorld, size_bytes: u64) -> u64 {
     match world.within(0..20) {
         0 => world.pick(&FAR_OFFSETS) + world.within(0..100_000),
         1..6 => size_bytes,

@@ -76,6 +76,11 @@ fn writers_are_answered_when_every_disk_has_failed() {
 }
 
 #[test]
+fn a_disk_that_comes_back_is_not_retired() {
+    assert_passes(Scenario::DiskLoss, [118], &[]);
+}
+
+#[test]
 fn a_seed_decides_every_step() {
     let run = |seed| Scenario::PowerLoss.run(seed, None).unwrap();
     let first = run(1);
