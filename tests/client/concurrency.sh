@@ -6,8 +6,8 @@ source "$(dirname "$0")/harness.bash"
 # together DIRECTORY CODE_FOR_A CODE_FOR_B: runs two Perl programs at once in /mnt/files/DIRECTORY, joined by the socket
 # $peer. Their output goes to $work/a and $work/b.
 together() {
-    local common='use autodie; use Fcntl; use IO::Select; use IO::Socket::INET; chdir "/mnt/files/$ARGV[0]";
-        sub put { sysopen my $file, $_[0], O_WRONLY | O_CREAT; syswrite $file, $_[1]; close $file }
+    local common='use Fcntl; use IO::Select; use IO::Socket::INET; chdir "/mnt/files/$ARGV[0]" or die $!;
+        sub put { sysopen FILE, $_[0], O_WRONLY | O_CREAT and defined syswrite FILE, $_[1] and close FILE or die $! }
         sub told { IO::Select->new($peer)->can_read(0) }'
     local listen='$peer = IO::Socket::INET->new(LocalPort => 9, Listen => 1, ReuseAddr => 1, Timeout => 60)->accept'
     local connect='for (1 .. 600) { last if $peer = IO::Socket::INET->new("$ARGV[1]:9"); select undef, undef, undef, 0.1 }'
@@ -18,20 +18,20 @@ together() {
 }
 
 unlinking_while_listing_sees_each_of_20000_names_once() {
-    together listing 'put("old-$_", "") for 1 .. 10000; print $peer "\n"; <$peer>' \
-        'put("old-$_", "") for 10001 .. 20000; print $peer "\n"; <$peer>'
+    # Pipes, which the emulated client makes several times faster than files.
+    on a bash -c 'mkdir /mnt/files/listing && cd /mnt/files/listing && seq -f old-%g 20000 | xargs mkfifo'
     on a cold
     together listing \
-        'opendir $directory, "."; while ($_ = readdir $directory) { /^old-/ and print "$_\n" and unlink $_ }' \
-        'until (told) { put("new-" . ++$count, ""); select undef, undef, undef, 0.02 } print $count'
+        'opendir $directory, "."; while ($_ = readdir $directory) { next if !/^old-/; print "$_\n"; unlink or die $! }' \
+        'until (told) { put("new-" . ++$count, ""); select undef, undef, undef, 0.05 } print $count'
     diff <(sort "$work/a") <(seq -f old-%g 20000 | sort)
-    between 100 "$(<"$work/b")" 1000000
+    between 20 "$(<"$work/b")" 1000000
     on a cold
     diff <(on a ls -U /mnt/files/listing | sort) <(seq -f new-%g "$(<"$work/b")" | sort)
 }
 
 each_of_500_exclusive_creates_has_one_winner() {
-    local race='no autodie; for (1 .. 500) {
+    local race='for (1 .. 500) {
         print $peer "\n"; <$peer>;
         if (sysopen my $file, $_, O_WRONLY | O_CREAT | O_EXCL) { print "$_\n" } else { $!{EEXIST} or die $! }
     }'
@@ -42,8 +42,8 @@ each_of_500_exclusive_creates_has_one_winner() {
 # NFSv3 has no opens, so a file that is replaced between open and read may be stale. It must never be absent or mixed.
 a_file_replaced_by_rename_is_never_missing_or_mixed() {
     together replace \
-        'for (1 .. 500) { put("new", sprintf("%04d", $_) x 5000); rename "new", "file"; $_ == 1 and print $peer "\n" }' \
-        'no autodie; <$peer>; until (told) {
+        'for (1 .. 500) { put("new", sprintf("%04d", $_) x 5000); rename "new", "file" or die $!; $_ == 1 and print $peer "\n" }' \
+        '<$peer>; until (told) {
             my ($file, $data);
             unless (open $file, "<", "file" and defined sysread $file, $data, 30000) { $!{ESTALE} or die $!; next }
             $version = substr $data, 0, 4;
@@ -58,7 +58,7 @@ b_reads_each_of_1000_overwrites_by_a() {
     together counter \
         'for (1000 .. 1999) { put("counter", $_); print $peer "$_\n"; <$peer> // die "b gave up" }' \
         'while ($written = <$peer>) {
-            open my $file, "<", "counter"; $read = <$file>;
+            open my $file, "<", "counter" or die $!; $read = <$file>;
             $read == $written or die "read $read after $written";
             $count++; print $peer "\n";
         }

@@ -78,12 +78,7 @@ fn lint() -> Result<()> {
     command("shellcheck --external-sources --source-path=SCRIPTDIR").args(scripts.lines()).run()?;
     for manifest in ["Cargo.toml", "fuzz/Cargo.toml"] {
         cargo("fmt --all --check --manifest-path").arg(manifest).run()?;
-        // One target directory lets the fuzz workspace reuse the dependencies that were just checked.
-        cargo("clippy --workspace --all-targets --manifest-path")
-            .args([manifest, "--target-dir"])
-            .arg(shell::target_directory()?)
-            .args(["--", "--deny", "warnings"])
-            .run()?;
+        cargo("clippy --workspace --all-targets --manifest-path").args([manifest, "--", "--deny", "warnings"]).run()?;
     }
     Ok(())
 }

@@ -73,7 +73,7 @@ impl fmt::Display for Report {
         writeln!(formatter, "{table}\n")?;
         write!(
             formatter,
-            "NFSv3, {} connections, a file of {}. Data is incompressible, writes are durable, reads are checked.",
+            "NFSv3, {} connections, --size {}. Data is incompressible, writes are durable, reads are checked.",
             self.connections,
             ByteSize(self.file_bytes)
         )?;

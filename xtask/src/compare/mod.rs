@@ -50,6 +50,7 @@ const CASES: &[Case] = &[
         "many-files",
         Scenario::ManyFiles,
         &[
+            Row::against("many-files populate", "a tenth: populate", 1.0 / 3.0),
             Row::against("many-files lookup", "a tenth: lookup", 1.0 / 3.0),
             Row::against("many-files create", "a tenth: create", 1.0 / 3.0),
             Row::against("many-files list", "a tenth: list", 1.0 / 3.0),

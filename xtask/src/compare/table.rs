@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::server::Kind;
 use super::trial::{Sample, Usage};
 
-const COLUMNS: [&str; 12] = [
+const COLUMNS: [&str; 14] = [
     "Case",
     "Weft, ops/s",
     "Against",
@@ -15,6 +15,8 @@ const COLUMNS: [&str; 12] = [
     "Target",
     "Weft CPU, µs/op (whole core)",
     "Its CPU",
+    "Weft's disk bytes per client byte",
+    "Its disk bytes",
     "p99, ms",
     "Client CPU",
     "Peak memory of limit",
@@ -66,13 +68,14 @@ impl Row {
                 cells[0] = self.label.to_owned();
                 cells[1] = cell(own, |own| format!("{:.2} s", own.seconds));
                 cells[5] = judged(format!("{limit} s"), own.map(|own| own.seconds <= limit));
+                cells[12] = peak;
                 return cells;
             }
         };
         let other = median(runs(kind, label));
         let ratio = own.zip(other).map(|(own, other)| own.rate() / other.rate());
         let p99 = own.and_then(|own| own.latency_microseconds.get("p99")).map(|microseconds| microseconds / 1e3);
-        let notes = [own.map(|own| own.note.clone()), other.map(|other| other.note.clone()), own.and_then(disk_writes)];
+        let notes = [own, other].into_iter().flatten().map(|sample| sample.note.as_str());
         [
             self.label.to_owned(),
             cell(own, |own| format!("{:.0}", own.rate())),
@@ -82,13 +85,15 @@ impl Row {
             judged(format!("{ratio_min:.2}x"), ratio.map(|ratio| ratio >= ratio_min)),
             cell(own, cpu_per_operation),
             cell(other, cpu_per_operation),
+            cell(own, disk_traffic),
+            cell(other, disk_traffic),
             judged(
                 cell(p99, |p99| format!("{p99:.2}")),
                 p99.zip(self.p99_milliseconds_max).map(|(p99, max)| p99 < max),
             ),
             cell(own.or(other), |sample| format!("{:.0}%", sample.client_cpu_percent)),
             peak,
-            notes.into_iter().flatten().filter(|note| !note.is_empty()).collect::<Vec<_>>().join("; "),
+            notes.filter(|note| !note.is_empty()).collect::<Vec<_>>().join("; "),
         ]
     }
 }
@@ -115,9 +120,14 @@ fn cpu_per_operation(sample: &Sample) -> String {
     cell(sample.server, text)
 }
 
-fn disk_writes(sample: &Sample) -> Option<String> {
-    let per_byte = sample.server?.disk_written_bytes as f64 / sample.written_bytes as f64;
-    (sample.written_bytes > 0).then(|| format!("{per_byte:.2} bytes to disk per byte"))
+fn disk_traffic(sample: &Sample) -> String {
+    let Some(usage) = sample.server else { return String::new() };
+    let directions = [
+        (usage.disk_written_bytes, sample.written_bytes, "written"),
+        (usage.disk_read_bytes, sample.read_bytes, "read"),
+    ];
+    let used = directions.into_iter().filter(|&(_, client, _)| client > 0);
+    used.map(|(disk, client, name)| format!("{:.2} {name}", disk as f64 / client as f64)).collect::<Vec<_>>().join(", ")
 }
 
 fn cell<T>(value: Option<T>, text: impl FnOnce(T) -> String) -> String {

@@ -70,6 +70,7 @@ pub struct Sample {
     pub case: String,
     pub operations: u64,
     pub seconds: f64,
+    pub read_bytes: u64,
     pub written_bytes: u64,
     pub client_cpu_percent: f64,
     pub latency_microseconds: BTreeMap<String, f64>,

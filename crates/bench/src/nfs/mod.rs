@@ -66,14 +66,13 @@ impl Client {
         let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let credentials = Credentials::System(User { uid, gid, ..User::default() });
 
-        let asked = find_port(target, target.mount_port, "MOUNT", mount::PROGRAM).await;
-        // Without a portmapper, a server that was given by its port may have both programs there, as Weft does.
-        let (mounter, _) = open(target, asked.or_else(|error| target.nfs_port.ok_or(error))?, &credentials).await?;
-        let path = Opaque(target.path.clone().into());
-        let root = mounter.call(mount::Mount { path: path.clone() }).await?.map_err(Error::Mount)?.root;
-        // The handle stays good. This only takes us off the list that `showmount` prints.
-        mounter.call(mount::Unmount { path }).await?;
-
+        // A server that is given by its port may have MOUNT there too, as Weft does, and the portmapper may be another's.
+        let root = match find_root(target, target.mount_port.or(target.nfs_port), &credentials).await {
+            Err(Error::Reply(ReplyError::NotRun(_))) if target.mount_port.is_none() => {
+                find_root(target, None, &credentials).await
+            }
+            found => found,
+        }?;
         let port = find_port(target, target.nfs_port, "NFS", nfs3::PROGRAM).await?;
         let (first, address) = open(target, port, &credentials).await?;
         let mut connections = vec![first];
@@ -237,6 +236,16 @@ async fn open(target: &Target, port: u16, credentials: &Credentials) -> Result<(
         }
     }
     Err(failure)
+}
+
+async fn find_root(target: &Target, given_port: Option<u16>, credentials: &Credentials) -> Result<Handle, Error> {
+    let port = find_port(target, given_port, "MOUNT", mount::PROGRAM).await?;
+    let (connection, _) = open(target, port, credentials).await?;
+    let path = Opaque(target.path.clone().into());
+    let root = connection.call(mount::Mount { path: path.clone() }).await?.map_err(Error::Mount)?.root;
+    // The handle stays good. This only takes us off the list that `showmount` prints.
+    connection.call(mount::Unmount { path }).await?;
+    Ok(root)
 }
 
 async fn find_port(target: &Target, given: Option<u16>, name: &'static str, program: u32) -> Result<u16, Error> {
