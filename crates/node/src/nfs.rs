@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use weft_fs::Shares;
-use weft_nfs::{Limits, PORTMAP_PORT, Port, Registration, Rpcbind, Server};
+use weft_nfs::{Limits, PORTMAP_PORT, Port, Registration, RegistrationError, Rpcbind, Server};
 use weft_runtime::Core;
 
 use crate::listen::BindError;
@@ -39,7 +39,7 @@ pub struct Nfs {
     /// Each connection holds a clone of its core's entry, so the reference count is that core's load.
     cores: Arc<[Arc<Core>]>,
     listening: Mutex<JoinSet<()>>,
-    registration: Mutex<Option<Registration>>,
+    registrations: Mutex<Vec<Registration>>,
 }
 
 impl Nfs {
@@ -57,7 +57,7 @@ impl Nfs {
             server: Server::new(shares, Limits::for_memory(memory_bytes)),
             cores: cores.iter().cloned().map(Arc::new).collect(),
             listening: Mutex::default(),
-            registration: Mutex::default(),
+            registrations: Mutex::default(),
         };
         nfs.listen(sockets.nfs, |_| Port::Nfs).map_err(Error::cannot("listen for NFS"))?;
         match sockets.portmap {
@@ -67,16 +67,30 @@ impl Nfs {
                 let role = |own: SocketAddr| Port::Portmap { nfs: SocketAddr::new(own.ip(), port) };
                 nfs.listen(sockets, role).map_err(Error::cannot("listen for the portmapper"))?;
             }
-            Some(Err(refusal)) => match Rpcbind::default().register((nfs.service.addresses[0], port).into()).await {
-                Ok(registration) => {
-                    let note = Some("registered with the system's rpcbind".into());
-                    nfs.portmap = Service { port: Some(PORTMAP_PORT), addresses: Vec::new(), note };
-                    nfs.registration = Some(registration).into();
-                }
-                Err(error) => nfs.portmap = Service::off(format!("{refusal}, and {error}")),
-            },
+            Some(Err(refusal)) => {
+                nfs.portmap = match nfs.register(port).await {
+                    Ok(()) => {
+                        let note = Some("registered with the system's rpcbind".into());
+                        Service { port: Some(PORTMAP_PORT), addresses: Vec::new(), note }
+                    }
+                    Err(RegistrationError::Unreachable(_)) => {
+                        Service::off(format!("{refusal}; the printed mount command does not need it"))
+                    }
+                    Err(error) => Service::off(format!("{refusal}, and {error}")),
+                };
+            }
         }
         Ok(nfs)
+    }
+
+    /// rpcbind takes one address of each family. The first decides; the other is a bonus.
+    async fn register(&mut self, port: u16) -> Result<(), RegistrationError> {
+        let (addresses, registrations) = (&self.service.addresses, self.registrations.get_mut());
+        registrations.push(Rpcbind::default().register((addresses[0], port).into()).await?);
+        if let Some(&other) = addresses.iter().find(|other| other.is_ipv4() != addresses[0].is_ipv4()) {
+            registrations.extend(Rpcbind::default().register((other, port).into()).await);
+        }
+        Ok(())
     }
 
     fn listen(&self, sockets: Sockets, role: impl Fn(SocketAddr) -> Port) -> io::Result<()> {
@@ -104,11 +118,11 @@ impl Nfs {
 
     pub async fn stop(&self) {
         self.listening.lock().abort_all();
-        let registration = self.registration.lock().take();
-        if let Some(registration) = registration
-            && let Err(error) = registration.withdraw().await
-        {
-            tracing::warn!("rpcbind may still list this node: {error}");
+        let registrations = std::mem::take(&mut *self.registrations.lock());
+        for registration in registrations {
+            if let Err(error) = registration.withdraw().await {
+                tracing::warn!("rpcbind may still list this node: {error}");
+            }
         }
         self.server.stop().await;
     }

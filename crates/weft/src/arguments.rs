@@ -84,16 +84,14 @@ pub struct Storage {
     /// The limit for all caches and buffers [default: a quarter of the machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     memory: Option<u64>,
-    /// How to reach the disks
+    /// How to reach the disks: io_uring where it is available, or a pool of threads
     #[arg(long, value_name = "MODE", default_value = "ring", ignore_case = true)]
     io_mode: Mode,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Mode {
-    /// io_uring, or threads where it is not available
     Ring,
-    /// A pool of threads
     Threads,
 }
 

@@ -27,7 +27,8 @@ pub fn ready(status: &Status) -> String {
     let data = &status.node.data_directory;
     let opening = match first {
         Some(share) => format!("Weft is ready. {}", mounting(share, data)),
-        None => format!("Weft is ready, but serves no share. To make one:\n    {} share create NAME", weft(data)),
+        None if shares.is_empty() => format!("Weft is ready. To make a share:\n    {} share create NAME", weft(data)),
+        None => "Weft is ready, but cannot serve any share yet: see the warnings below.".into(),
     };
     paragraphs([opening, summary(status), warnings(status)])
 }

@@ -140,8 +140,11 @@ fn survive_kills(options: &str) {
             join(load, kill).await;
         });
         assert_eq!(node.wait().success(), round == ROUNDS / 2);
-        assert!(rig.succeeds(&format!("check {options}")).contains("all is sound"));
+        // Until the next start, one of two disks may lack an append that was under way, which is worth a warning.
+        rig.says(&format!("check {options}"), if options.contains("--disk") { "Checked" } else { "all is sound" });
     }
+    rig.serve(options).stop();
+    rig.says("check", "all is sound");
     assert!(workers.iter().all(|worker| worker.acknowledged > 2 * ROUNDS));
 }
 
@@ -176,7 +179,7 @@ fn a_share_is_made_or_deleted_whole_or_not_at_all() {
             std::thread::sleep(Duration::from_millis(10 + pause));
             drop(node);
         });
-        assert!(rig.succeeds("check").contains("all is sound"));
+        rig.says("check", "all is sound");
     }
     let _node = rig.serve("");
     wait_until("no share is half made", || rig.json("status")["healthy"] == true);

@@ -25,7 +25,7 @@ impl Pair {
         let disks = [rig.path("disk"), shm.path().join("disk")];
         let node = rig.serve(&format!("--disk {:?} --disk '{}, Size = 1 gib'", disks[0], disks[1].display()));
         let sample = run(async { Sample::store(&rig.mount("default").await, 1).await });
-        assert!(rig.succeeds("status").contains("the failure of any one disk"));
+        rig.says("status", "the failure of any one disk");
         node.stop();
         Self { rig, disks, sample, shm }
     }
@@ -78,11 +78,12 @@ fn a_disk_that_is_gone_or_wiped_is_reported_and_its_place_is_left_alone() {
         if is_wiped {
             fs::create_dir(path).unwrap();
         }
-        assert!(rig.succeeds("check").contains("is missing"));
+        rig.says("check", "is missing");
         let node = rig.serve(&format!("--disk {path:?}"));
         pair.verify_and_write(2);
         assert_eq!([pair.state(disk), pair.state(1 - disk)], ["missing", "healthy"]);
-        assert!(rig.succeeds("status").contains("but not the failure of a disk") && rig.log().contains("is missing"));
+        rig.says("status", "but not the failure of a disk");
+        assert!(rig.log().contains("is missing"));
         assert!(if is_wiped { files_in(path).len() <= 1 } else { !path.exists() });
         node.stop();
 
@@ -107,7 +108,7 @@ fn a_disk_that_vanishes_under_a_running_node_takes_out_only_itself() {
     wait_until("it is noticed", || pair.state(1) == "failed");
     pair.verify_and_write(4);
     drop(node);
-    assert!(pair.rig.succeeds("check").contains("nothing is lost"));
+    pair.rig.says("check", "nothing is lost");
 }
 
 #[test]
@@ -134,7 +135,7 @@ fn a_share_without_its_disk_takes_out_only_itself_and_returns_with_it() {
     fs::rename(rig.path("first"), rig.path("away")).unwrap();
 
     let node = rig.serve("--disk second");
-    assert!(rig.succeeds("status").contains("share default is not served"));
+    rig.says("status", "share default is not served");
     rig.succeeds("share create other");
     run(async { Sample::store(&rig.mount("other").await, 2).await });
     node.stop();
@@ -165,7 +166,7 @@ fn with_one_copy_a_flipped_bit_is_an_io_error_for_that_range_alone() {
             assert!(client.read(&file, offset as u64, 4096).await.unwrap() == content[offset..][..4096]);
         }
     });
-    assert!(rig.succeeds("status").contains("found no good copy"));
+    rig.says("status", "found no good copy");
 }
 
 #[test]
@@ -174,7 +175,7 @@ fn one_damaged_coordinator_file_is_rebuilt_and_two_are_refused() {
     let files = ["coordinator-1.redb", "coordinator-2.redb"].map(|name| pair.rig.data.join(name));
     for (seed, file) in (2..).zip(&files) {
         flip_throughout(file, 97);
-        assert!(pair.rig.succeeds("check").contains("its twin is sound"));
+        pair.rig.says("check", "its twin is sound");
         let _node = pair.rig.serve("");
         pair.verify_and_write(seed);
     }

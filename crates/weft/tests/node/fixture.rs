@@ -101,7 +101,7 @@ fn make_the_fixture() {
 fn the_stored_format_still_reads_the_same_and_takes_new_writes() {
     let rig = Rig::new();
     assert!(rig.command("tar", &format!("-xzf '{ARCHIVE}'")).status().unwrap().success());
-    assert!(rig.succeeds("check").contains("all is sound"));
+    rig.says("check", "all is sound");
     let node = rig.serve("");
     run(async {
         assert_eq!(contents(&rig).await, fs::read_to_string(CONTENTS).unwrap());
@@ -109,5 +109,5 @@ fn the_stored_format_still_reads_the_same_and_takes_new_writes() {
         Sample::store(&client, 1).await.verify(&client).await;
     });
     node.stop();
-    assert!(rig.succeeds("check").contains("all is sound"));
+    rig.says("check", "all is sound");
 }

@@ -51,6 +51,12 @@ impl Rig {
         stdout
     }
 
+    #[track_caller]
+    pub fn says(&self, line: &str, words: &str) {
+        let output = self.succeeds(line);
+        assert!(output.contains(words), "weft {line}: {output}");
+    }
+
     /// Its message must have all of `words`.
     #[track_caller]
     pub fn fails(&self, line: &str, words: &[&str]) {

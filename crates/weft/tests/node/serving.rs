@@ -36,7 +36,7 @@ fn a_new_node_says_how_to_mount_logs_nothing_and_stops_cleanly() {
         assert!(node.wait().success());
         assert_eq!(rig.log(), "");
         rig.fails("status", &["no node is running", rig.data.to_str().unwrap()]);
-        assert!(rig.succeeds("check").contains("all is sound"));
+        rig.says("check", "all is sound");
     }
 }
 
@@ -218,5 +218,5 @@ fn bench_runs_against_a_node() {
     let _node = rig.serve("");
     rig.succeeds("share set default --any-port");
     let target = format!("nfs://127.0.0.1:{0}/default?mountport={0}", rig.port("nfs"));
-    assert!(rig.succeeds(&format!("bench mixed-8k {target} --operations 200 --size 4MiB")).contains("mixed-8k"));
+    rig.says(&format!("bench mixed-8k {target} --operations 200 --size 4MiB"), "mixed-8k");
 }

@@ -57,7 +57,7 @@ fn a_full_pool_refuses_writes_restarts_deletes_and_gets_its_space_back() {
         count
     });
     assert!(count * FILE_BYTES as u64 > SIZE_BYTES / 2, "only {count} files fit");
-    assert!(rig.succeeds("status").contains("full"));
+    rig.says("status", "full");
     drop(node);
     rig.succeeds("check");
 
