@@ -86,6 +86,9 @@ struct Settings {
     /// Files in the many-files case
     #[arg(long, default_value_t = 10_000_000)]
     files: u64,
+    /// Size of the pool in the full-pool case
+    #[arg(long, default_value_t = 4096)]
+    pool_mib: u64,
     /// Record the server's core with perf into FILE while timing; the last timed step's profile remains
     #[arg(long, value_name = "FILE")]
     perf: Option<PathBuf>,

@@ -18,7 +18,6 @@ pub const READ_LIMIT: &str = "lower of disk and cache";
 const MIB: u64 = 1 << 20;
 /// The default size of `weft bench`'s file.
 const FILE_MIB: u64 = 1024;
-const FULL_POOL_MIB: u64 = 4096;
 const FULL_POOL_USED_PERCENT: u64 = 80;
 /// Long enough to hold several rounds of the cleaner and of checkpoints.
 const STEADY_SECONDS_MIN: u32 = 20;
@@ -161,7 +160,7 @@ impl Trial {
         // A pool without a cap, since seconds of writing would already set the small one's cleaner going.
         let fresh = self.timed(&self.node(None)?.endpoint(), "sync-write-4k")?;
 
-        let node = self.node(Some(FULL_POOL_MIB))?;
+        let node = self.node(Some(self.settings.pool_mib))?;
         let empty = self.bench(&node.endpoint(), "fill --size 1MiB")?;
         let used_bytes = empty.total_bytes - empty.free_bytes;
         let size_mib = (empty.total_bytes * FULL_POOL_USED_PERCENT / 100 - used_bytes) / MIB;
