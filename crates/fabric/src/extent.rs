@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::{BufMut, Bytes};
 use parking_lot::Mutex;
@@ -27,6 +27,8 @@ pub struct Extent {
     stored: Mutex<(ExtentRecord, Option<Revision>)>,
     /// Held to change the record, and to write to a file anywhere but at an open tail.
     pub(crate) changing: tokio::sync::Mutex<()>,
+    /// From where the replicas may differ, if recovery was not allowed to complete them.
+    uneven_from: AtomicU32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +42,13 @@ pub struct ExtentStatus {
 
 impl Extent {
     pub(crate) fn new(shared: Arc<Shared>, id: ExtentId, record: ExtentRecord, revision: Option<Revision>) -> Self {
-        Self { id, shared, stored: Mutex::new((record, revision)), changing: tokio::sync::Mutex::new(()) }
+        Self {
+            id,
+            shared,
+            stored: Mutex::new((record, revision)),
+            changing: tokio::sync::Mutex::new(()),
+            uneven_from: AtomicU32::new(u32::MAX),
+        }
     }
 
     pub(crate) fn record(&self) -> ExtentRecord {
@@ -86,9 +94,15 @@ impl Extent {
         members
     }
 
-    /// Changes the record in memory alone, for a fabric that may not write.
-    pub(crate) fn assume(&self, record: ExtentRecord) {
-        self.stored.lock().0 = record;
+    /// Seals it in memory alone, for a fabric that may not write.
+    pub(crate) fn assume_sealed(&self, length: u32, acknowledged: u32) {
+        self.stored.lock().0.state = State::Sealed { length };
+        self.uneven_from.store(acknowledged, Ordering::Relaxed);
+    }
+
+    /// Whether a crash may have left this byte on some replicas only, which the next start puts right.
+    pub fn may_be_uneven(&self, offset: u32) -> bool {
+        offset >= self.uneven_from.load(Ordering::Relaxed)
     }
 
     /// Stores `record` if `conditions` hold and nobody else has changed it. A dropped extent with no files left loses

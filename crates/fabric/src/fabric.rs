@@ -1,6 +1,6 @@
 //! The node's view of the pool: its disks, every extent, and the shards that it owns.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -14,7 +14,9 @@ use crate::catalogue::{Cluster, EXTENT_PREFIX, ExtentRecord, State, parse_extent
 use crate::joining::{DiskConfig, join};
 use crate::label::{DiskLabel, LABEL_NAME};
 use crate::pool::Pool;
-use crate::{COPIES_MAX, Copies, DiskStatus, Error, Extent, ExtentId, Owner, Room, Sequence, ShardId, repair};
+use crate::{
+    COPIES_MAX, Copies, DiskState, DiskStatus, Error, Extent, ExtentId, Owner, Room, Sequence, ShardId, repair,
+};
 
 /// How soon a vanished disk, or a host that others have filled, is noticed without a write failing.
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
@@ -119,8 +121,14 @@ impl Fabric {
         !self.shared.may_write()
     }
 
+    /// Those that the node was given, and those that it misses.
     pub fn disks(&self) -> Vec<DiskStatus> {
-        self.shared.pool.members.iter().map(|member| member.status()).collect()
+        let needed: BTreeSet<_> = self.all_extents().iter().flat_map(|extent| extent.record().replicas).collect();
+        let members = self.shared.pool.members.iter().map(|member| (member, needed.contains(&member.record.id)));
+        members
+            .filter(|&(member, is_needed)| member.is_given || is_needed)
+            .map(|(member, is_needed)| member.status(is_needed))
+            .collect()
     }
 
     pub fn places(&self) -> usize {
@@ -134,7 +142,8 @@ impl Fabric {
     pub fn health(&self) -> Health {
         let pool = &self.shared.pool;
         pool.summarise();
-        let places_if_healthy = pool.places() + pool.members.iter().filter(|member| !member.is_healthy()).count();
+        let places_if_healthy =
+            pool.places() + self.disks().iter().filter(|disk| disk.state != DiskState::Healthy).count();
         let mut health = Health {
             places: pool.places(),
             damaged_reads: self.shared.damaged_reads.load(Ordering::Relaxed),

@@ -95,9 +95,7 @@ pub(crate) async fn join(
         let usable = names.as_ref().map(|_| disk).map_err(Clone::clone);
         joined.push((Arc::new(Member::new(record, usable, size_bytes)), names.unwrap_or_default()));
     }
-    joined.extend(
-        unseen.into_iter().map(|record| (Arc::new(Member::new(record, Err(DiskState::Missing), None)), Vec::new())),
-    );
+    joined.extend(unseen.into_iter().map(|record| (Arc::new(Member::absent(record)), Vec::new())));
     Ok((cluster, joined))
 }
 

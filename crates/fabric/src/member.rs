@@ -44,10 +44,14 @@ pub struct DiskStatus {
     pub state: DiskState,
     pub capacity_bytes: u64,
     pub used_bytes: u64,
+    /// Whether any extent should have a replica on it.
+    pub is_needed: bool,
 }
 
 pub(crate) struct Member {
     pub record: DiskRecord,
+    /// If not, only the coordinator remembers it.
+    pub is_given: bool,
     disk: Result<Arc<dyn Disk>, DiskState>,
     size_bytes: Option<u64>,
     has_failed: AtomicBool,
@@ -93,7 +97,19 @@ fn replica_name(extent: ExtentId) -> String {
 impl Member {
     pub fn new(record: DiskRecord, disk: Result<Arc<dyn Disk>, DiskState>, size_bytes: Option<u64>) -> Self {
         let handles = Cache::new(HANDLES_MAX);
-        Self { record, disk, size_bytes, has_failed: AtomicBool::new(false), ledger: Mutex::default(), handles }
+        Self {
+            record,
+            is_given: true,
+            disk,
+            size_bytes,
+            has_failed: AtomicBool::new(false),
+            ledger: Mutex::default(),
+            handles,
+        }
+    }
+
+    pub fn absent(record: DiskRecord) -> Self {
+        Self { is_given: false, ..Self::new(record, Err(DiskState::Missing), None) }
     }
 
     /// Takes stock of the files that the disk listed. `file_bytes` knows the extents that the coordinator lists.
@@ -131,7 +147,7 @@ impl Member {
         self.ledger.lock().space
     }
 
-    pub fn status(&self) -> DiskStatus {
+    pub fn status(&self, is_needed: bool) -> DiskStatus {
         let ledger = self.ledger.lock();
         let state = match &self.disk {
             Err(state) => state.clone(),
@@ -140,7 +156,7 @@ impl Member {
         };
         let DiskRecord { id, name, class } = self.record.clone();
         let Space { capacity_bytes, used_bytes, .. } = ledger.space;
-        DiskStatus { id, name, class, state, capacity_bytes, used_bytes }
+        DiskStatus { id, name, class, state, capacity_bytes, used_bytes, is_needed }
     }
 
     /// Judges an error from a call that changes the disk. Unless it is a passing shortage, the disk is retired: after

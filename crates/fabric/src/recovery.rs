@@ -11,7 +11,7 @@ use weft_coordinator::record;
 use weft_disk::Flush;
 
 use crate::append::{Header, Kind, SECTOR};
-use crate::catalogue::{ExtentRecord, State};
+use crate::catalogue::State;
 use crate::label::{self, ReplicaLabel};
 use crate::member::Member;
 use crate::walk::Reader;
@@ -72,7 +72,7 @@ pub(crate) async fn recover(owner: &Owner, extent: &Arc<Extent>) -> Result<(), E
     } else if may_write {
         owner.seal(extent, length, &complete).await?;
     } else {
-        extent.assume(ExtentRecord { state: State::Sealed { length }, ..record });
+        extent.assume_sealed(length, acknowledged);
     }
     Ok(())
 }

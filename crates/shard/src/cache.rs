@@ -5,16 +5,19 @@
 //! stretch that is being read is listed too, so that it is read once. Eviction is by the clock algorithm.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::BuildHasher;
 use std::ops::{Bound, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::{Bytes, BytesMut};
+use foldhash::fast::FixedState;
 use parking_lot::RwLock;
 use tokio::sync::SetOnce;
 use weft_disk::is_aligned;
 
 use crate::key::Span;
+use crate::pointer::CHUNK_BYTES;
 
 /// A stretch's place in the map and the queue, and the header of its buffer.
 const STRETCH_OVERHEAD_BYTES: u64 = 256;
@@ -22,7 +25,7 @@ const STRETCH_OVERHEAD_BYTES: u64 = 256;
 pub(crate) const UNCOPIED_BYTES_MIN: usize = 64 << 10;
 
 /// Whose bytes they are. The number is a shard's instance.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Shelf {
     Objects(u32),
     /// Parts of extents as they are stored, unverified, by address.
@@ -59,6 +62,8 @@ struct Stretch {
     /// Tells it from earlier ones at its place, which may still be in the queue.
     stamp: u32,
     was_used: AtomicBool,
+    /// Only read-ahead has asked for it.
+    is_read_ahead: bool,
 }
 
 /// A shelf, and the end of a stretch on it.
@@ -74,6 +79,8 @@ struct Stretches {
     queue: VecDeque<(Place, u32)>,
     weight: u64,
     stamp: u32,
+    /// Hashes of the chunks that streamed through lately, each in the slot that it picks.
+    passed: Vec<u64>,
 }
 
 /// The right and duty to read a stretch that others may wait for. It is not kept if it was overwritten meanwhile.
@@ -98,10 +105,10 @@ impl DataCache {
         stretches.covering(shelf, span).map(|(whole, stretch)| stretch.part(whole, span))
     }
 
-    pub fn claim(&self, shelf: Shelf, span: Span) -> Claim {
+    pub fn claim(&self, shelf: Shelf, span: Span, is_read_ahead: bool) -> Claim {
         let (arrival, mut stretches) = (Arrival::default(), self.0.write());
         let is_new = stretches.covering(shelf, span).is_none();
-        let stamp = is_new.then(|| stretches.insert(shelf, span, Content::Coming(arrival.clone())));
+        let stamp = is_new.then(|| stretches.insert(shelf, span, Content::Coming(arrival.clone()), is_read_ahead));
         Claim { cache: self.clone(), place: (shelf, span.end), stamp, arrival }
     }
 
@@ -110,6 +117,23 @@ impl DataCache {
         let mut stretches = self.0.write();
         for (span, data) in changes {
             stretches.update(shelf, span, data);
+        }
+    }
+
+    /// Notes that a long sequential read has left `chunk` behind. What was read ahead there is kept only if this is the
+    /// second time within about `weight_max` bytes, so a single pass neither takes memory nor pushes anything out.
+    pub fn pass(&self, shelf: Shelf, chunk: Span, weight_max: u64) {
+        let stretches = &mut *self.0.write();
+        if stretches.passed.is_empty() {
+            stretches.passed.resize(4 * (weight_max as usize).div_ceil(CHUNK_BYTES).max(1), 0);
+        }
+        // Neighbouring chunks take neighbouring slots, so that those of one file do not collide.
+        let hash = FixedState::default()
+            .hash_one((shelf, chunk.start >> 64))
+            .wrapping_add(chunk.start as u64 / CHUNK_BYTES as u64);
+        let slot = hash as usize % stretches.passed.len();
+        if std::mem::replace(&mut stretches.passed[slot], hash) != hash {
+            stretches.remove_inside(shelf, chunk, |stretch| stretch.is_read_ahead);
         }
     }
 
@@ -183,21 +207,26 @@ impl Stretches {
         }
         gone.into_iter().for_each(|place| self.remove(place));
         if let Some(data) = data.filter(|_| !is_covered) {
-            self.insert(shelf, span, Content::Held(if is_adopted { data } else { Bytes::copy_from_slice(&data) }));
+            self.insert(
+                shelf,
+                span,
+                Content::Held(if is_adopted { data } else { Bytes::copy_from_slice(&data) }),
+                false,
+            );
         }
     }
 
     /// No stretch may cover `span`. Gives the new one's stamp.
-    fn insert(&mut self, shelf: Shelf, span: Span, content: Content) -> u32 {
-        let inside = self.overlapping(shelf, span).filter(|(whole, _)| whole.and(span) == *whole);
-        inside
-            .map(|(whole, _)| (shelf, whole.end))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|place| self.remove(place));
+    fn insert(&mut self, shelf: Shelf, span: Span, content: Content, is_read_ahead: bool) -> u32 {
+        self.remove_inside(shelf, span, |_| true);
         self.stamp = self.stamp.wrapping_add(1);
-        let stretch =
-            Stretch { content, bytes: span.count() as u32, stamp: self.stamp, was_used: AtomicBool::new(false) };
+        let stretch = Stretch {
+            content,
+            bytes: span.count() as u32,
+            stamp: self.stamp,
+            was_used: AtomicBool::new(false),
+            is_read_ahead,
+        };
         self.weight += stretch.weight();
         assert!(self.by_end.insert((shelf, span.end), stretch).is_none());
         if self.queue.len() > self.by_end.len() * 3 / 2 + 1024 {
@@ -205,6 +234,14 @@ impl Stretches {
         }
         self.queue.push_back(((shelf, span.end), self.stamp));
         self.stamp
+    }
+
+    fn remove_inside(&mut self, shelf: Shelf, span: Span, is_unwanted: fn(&Stretch) -> bool) {
+        let inside =
+            self.overlapping(shelf, span).filter(|(whole, stretch)| whole.and(span) == *whole && is_unwanted(stretch));
+        for end in inside.map(|(whole, _)| whole.end).collect::<Vec<_>>() {
+            self.remove((shelf, end));
+        }
     }
 
     fn remove(&mut self, place: Place) {

@@ -147,9 +147,9 @@ impl Shard {
         mut units: Vec<(Range<usize>, u32)>,
     ) -> Report {
         let mut report = Report { checked_bytes: bytes.into(), ..Report::default() };
-        let copies = match self.owner.extent(address.extent) {
-            Ok(extent) => extent.read_every_copy(address.offset, bytes).await,
-            Err(_) => Vec::new(),
+        let (copies, may_be_uneven) = match self.owner.extent(address.extent) {
+            Ok(extent) => (extent.read_every_copy(address.offset, bytes).await, extent.may_be_uneven(address.offset)),
+            Err(_) => (Vec::new(), false),
         };
         let is_right = |copy: &std::io::Result<bytes::Bytes>, (unit, expected): &(Range<usize>, u32)| {
             copy.as_ref().is_ok_and(|copy| checksum(&copy[unit.clone()]) == *expected)
@@ -159,8 +159,10 @@ impl Shard {
         }
         if !report.warnings.is_empty() || copies.is_empty() {
             units.retain(|unit| !copies.iter().any(|(_, copy)| is_right(copy, unit)));
-            if !units.is_empty() {
+            if may_be_uneven || !units.is_empty() {
                 report.warnings.clear();
+            }
+            if !units.is_empty() {
                 report.problems.push(format!("{what}, at {address}, has no good copy"));
             }
         }

@@ -144,6 +144,7 @@ impl Shard {
         let next = Arc::make_mut(&mut manifest);
         next.count(ledger);
         change(next);
+        next.fragmented = self.fragmented.lock().series();
         let root = next.append(&self.streams.index).await?;
         // After an error the coordinator may have either manifest, so nothing may be dropped on the word of one.
         self.owner.set_checkpoint(root).await.map_err(|error| self.fail(error.into()))?;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use weft_fabric::{ExtentStatus, Sequence, StreamKind};
 
 use crate::resources::Budget;
-use crate::{Engine, Error, IO_BYTES_MAX, Shard};
+use crate::{Copies, Engine, Error, IO_BYTES_MAX, Shard};
 
 pub(crate) const TICK: Duration = Duration::from_secs(1);
 /// Clients are quiet below this many operations a second.
@@ -84,6 +84,8 @@ impl Cleaner {
         }
         let is_fruitful = self.round(engine, &shards, urgency).await;
         if urgency == Urgency::Starving {
+            let budget = resources.budget(resources.fabric.room(Copies::Auto));
+            tracing::debug!(is_fruitful, ?budget, tried = self.tried.len(), "cleaned for waiting writers");
             resources.rounds.send_modify(|rounds| (rounds.ended, rounds.was_fruitless) = (rounds.begun, !is_fruitful));
         }
         if !is_fruitful {
@@ -209,8 +211,7 @@ impl Cleaner {
         for shard in shards {
             let has_room = || budget(shard).free_bytes > budget(shard).wanted_free_bytes() / 2;
             while self.is_quiet(engine) && has_room() && !engine.resources.is_starving.load(Ordering::SeqCst) {
-                let chunks: Vec<_> =
-                    std::iter::from_fn(|| shard.fragmented.lock().pop_first()).take(CHUNKS_SORTED_AT_ONCE).collect();
+                let chunks = shard.fragmented.lock().take(CHUNKS_SORTED_AT_ONCE);
                 if chunks.is_empty() || shard.failure().is_some() {
                     break;
                 }

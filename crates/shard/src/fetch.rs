@@ -51,7 +51,11 @@ impl View<'_> {
     /// For [`Shard::fetch`]. At most [`IO_BYTES_MAX`].
     pub fn locate(&mut self, from: Key, bytes: u32) -> Result<Located, Error> {
         assert!(bytes as usize <= IO_BYTES_MAX);
-        let mut located = Located { span: from.span(bytes.into()), parts: SmallVec::new(), _token: None };
+        self.locate_span(from.span(bytes.into()), false)
+    }
+
+    pub(crate) fn locate_span(&mut self, span: Span, is_read_ahead: bool) -> Result<Located, Error> {
+        let mut located = Located { span, parts: SmallVec::new(), _token: None };
         if self.is_pending(located.span) {
             for (piece, outcome) in self.pieces(located.span)? {
                 self.want(&mut located, piece.span, vec![piece], outcome.map_or(Source::Uncached, Source::Pending));
@@ -66,7 +70,7 @@ impl View<'_> {
             if !gap.is_empty() {
                 let pieces = self.whole_frames(gap)?;
                 for run in pieces.chunk_by(|piece, next| piece.span.end == next.span.start) {
-                    let claim = Source::Claimed(cache.claim(shelf, joined(run)));
+                    let claim = Source::Claimed(cache.claim(shelf, joined(run), is_read_ahead));
                     self.want(&mut located, joined(run).and(gap), run.to_vec(), claim);
                 }
             }

@@ -11,6 +11,7 @@ mod config;
 mod engine;
 mod entry;
 mod fetch;
+mod fragmented;
 mod in_flight;
 mod index;
 mod janitor;

@@ -13,7 +13,7 @@ use weft_fabric::{Address, checksum};
 use crate::cache::{Claim, Coming, Found, Shelf};
 use crate::entry::Entry;
 use crate::key::Span;
-use crate::pointer::{CHUNK_BYTES, Pointer};
+use crate::pointer::Pointer;
 use crate::{Error, Shard};
 
 /// Reading through a gap of this size costs no more than another request.
@@ -57,14 +57,15 @@ impl Shard {
                 None => reads.push(Read { address, bytes, pieces: vec![index], is_widened: false }),
             }
         }
+        let from_shelf = pieces.len() - reads.len();
         reads.sort_unstable_by_key(|read| read.address);
         reads.dedup_by(|next, read| read.absorb(next, GAP_BYTES_MAX));
-        if is_sequential && reads.len() >= SCATTERED_READS_MIN {
-            self.note_fragmented(pieces[0].span.widened(CHUNK_BYTES).start);
+        if is_sequential && reads.len() + from_shelf >= SCATTERED_READS_MIN {
+            self.fragmented.lock().note(pieces[0].span.start);
             self.widen(&mut reads, pieces);
         }
 
-        let claim = |read: &Read| read.is_widened.then(|| cache.claim(shelf, shelved(read.address, read.bytes)));
+        let claim = |read: &Read| read.is_widened.then(|| cache.claim(shelf, shelved(read.address, read.bytes), false));
         let claimed: Vec<_> = reads.iter().map(|read| (read, claim(read))).collect();
         let mut results = iter(claimed)
             .map(async |(read, claim)| (read, self.read_once(read, claim).await))

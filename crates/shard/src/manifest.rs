@@ -41,6 +41,8 @@ pub(crate) struct Manifest {
     pub page_bytes: u64,
     /// For each extent: its pages in any tree, and the data that the base tree points to. No count is 0.
     pub live_bytes: BTreeMap<Sequence, u64>,
+    /// Chunks that wait to be sorted, as the start of the first of a series and their number. Only a hint.
+    pub fragmented: Vec<(u128, u32)>,
     /// Where this manifest is stored.
     #[serde(skip)]
     pub root: Option<Root>,

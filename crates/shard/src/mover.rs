@@ -23,8 +23,6 @@ use crate::{Answer, Error, Prepared, Shard, Transaction};
 const MOVE_BYTES_MAX: u64 = 4 << 20;
 /// Handled under one hold of the shard's lock.
 const SPANS_AT_ONCE: usize = 256;
-/// Hints beyond 64 GiB of data are dropped. Sequential readers give them again.
-const FRAGMENTED_CHUNKS_MAX: usize = 1 << 16;
 /// Sorting must do away with this many pointers to be worth a chunk's copy.
 const POINTERS_SAVED_MIN: usize = 8;
 
@@ -35,13 +33,6 @@ struct Move {
 }
 
 impl Shard {
-    pub(crate) fn note_fragmented(&self, chunk: u128) {
-        let mut fragmented = self.fragmented.lock();
-        if fragmented.len() < FRAGMENTED_CHUNKS_MAX {
-            fragmented.insert(chunk);
-        }
-    }
-
     /// Moves what is live and readable out of a journal or data extent.
     pub(crate) async fn evacuate(self: &Arc<Self>, extent: Sequence) -> Result<(), Error> {
         let _running = Running::new(&self.resources.statistics, |statistics| &mut statistics.cleanings);

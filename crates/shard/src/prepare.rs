@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 use weft_fabric::{Address, Sequence};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::entry::{Entry, Value};
 use crate::key::Span;
@@ -38,6 +39,13 @@ impl Prepared {
     /// The bytes that are not holes.
     pub fn mapped_bytes(&self) -> u64 {
         self.entries.iter().filter(|entry| entry.pointer().is_some()).map(|entry| entry.span.count()).sum()
+    }
+
+    /// Tells different contents apart, as well as their checksums do, without another pass over them.
+    pub fn fingerprint(&self) -> u64 {
+        self.entries.iter().fold(0, |hash, entry| {
+            xxh3_64_with_seed(entry.pointer().map_or(&[], |pointer| &pointer.checksums), hash ^ entry.span.end as u64)
+        })
     }
 
     pub(crate) fn pack(span: Span, data: Bytes, makes_holes: bool) -> Self {

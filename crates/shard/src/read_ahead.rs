@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::cache::Shelf;
 use crate::key::Span;
 use crate::pointer::CHUNK_BYTES;
 use crate::{Error, Key, Shard};
@@ -12,6 +13,10 @@ const TRAILS: usize = 256;
 const DISORDER_MAX: u128 = 32;
 const SEQUENTIAL_READS_MIN: u64 = 4;
 const AHEAD_BYTES_MAX: u64 = 16 << 20;
+/// This much at the start of a sequential read is cached like any other data.
+const KEPT_BYTES: u64 = 16 << 20;
+/// Requests that were overtaken may still come for this much before the furthest.
+const BEHIND_BYTES: u128 = 16 << 20;
 /// Of the cache, the part that may be on its way in for read-ahead.
 const CACHE_FRACTION_MAX: u64 = 8;
 
@@ -22,22 +27,24 @@ pub(crate) struct Trails(Vec<Trail>);
 struct Trail {
     furthest: u128,
     requested: u128,
+    /// The chunks before this are left behind.
+    passed: u128,
     read_bytes: u64,
     /// A reader that finds everything in the cache needs no help.
     has_missed: bool,
 }
 
 impl Trails {
-    /// Notes a read. If it is sequential, gives what to load ahead, which is at most `bytes_max` and may be nothing.
-    fn follow(&mut self, span: Span, has_missed: bool, bytes_max: u64) -> Option<Span> {
+    /// Notes a read. If it is sequential, gives what to load ahead, up to `bytes_max`, and what is newly left behind.
+    fn follow(&mut self, span: Span, has_missed: bool, bytes_max: u64) -> Option<(Span, Span)> {
         if self.0.is_empty() && has_missed {
             self.0.resize(TRAILS, Trail::default());
         }
         // Readers of one large object get different trails while they are in different 4 GiB of it.
         let trail =
             self.0.get_mut(((span.start >> 64) as usize).wrapping_add((span.start >> 32) as usize * 97) % TRAILS)?;
-        if trail.furthest.abs_diff(span.start) > DISORDER_MAX * (span.end - span.start) {
-            *trail = Trail::default();
+        if trail.read_bytes == 0 || trail.furthest.abs_diff(span.start) > DISORDER_MAX * (span.end - span.start) {
+            *trail = Trail { passed: Key(span.start).span(KEPT_BYTES).widened(CHUNK_BYTES).end, ..Trail::default() };
         }
         trail.furthest = trail.furthest.max(span.end);
         trail.read_bytes += span.count();
@@ -45,15 +52,21 @@ impl Trails {
         if trail.read_bytes < SEQUENTIAL_READS_MIN * span.count() {
             return None;
         }
-        let window_bytes = if trail.has_missed { AHEAD_BYTES_MAX.min(2 * trail.read_bytes) } else { 0 };
+        if !trail.has_missed {
+            return Some((span.until(0), span.until(0)));
+        }
+        let end = trail.furthest.saturating_sub(BEHIND_BYTES) & !(CHUNK_BYTES as u128 - 1);
+        let behind = Span { start: trail.passed, end };
+        trail.passed = trail.passed.max(end);
+        let window_bytes = AHEAD_BYTES_MAX.min(2 * trail.read_bytes);
         let ahead = Key(trail.furthest).span(window_bytes).from(trail.requested);
         let ahead = ahead.until(ahead.start + u128::from(bytes_max));
         // In steps that are worth a request.
         if ahead.is_empty() || ahead.count() < (window_bytes / 2).min(CHUNK_BYTES as u64) {
-            return Some(ahead.until(0));
+            return Some((ahead.until(0), behind));
         }
         trail.requested = ahead.end;
-        Some(ahead)
+        Some((ahead, behind))
     }
 }
 
@@ -63,7 +76,10 @@ impl Shard {
         let resources = &self.resources;
         let bytes_max =
             (resources.config.cache_bytes() / CACHE_FRACTION_MAX).saturating_sub(resources.reading_ahead_bytes.get());
-        let Some(ahead) = self.trails.lock().follow(span, has_missed, bytes_max) else { return false };
+        let Some((ahead, behind)) = self.trails.lock().follow(span, has_missed, bytes_max) else { return false };
+        for chunk in behind.split(CHUNK_BYTES) {
+            resources.data.pass(Shelf::Objects(self.instance), chunk, resources.config.cache_bytes());
+        }
         for span in ahead.split(CHUNK_BYTES) {
             let shard = self.clone();
             resources.reading_ahead_bytes.replace(0, span.count());
@@ -77,7 +93,7 @@ impl Shard {
     }
 
     async fn prefetch(&self, span: Span) -> Result<(), Error> {
-        let mut located = self.read_durable(|view| view.locate(Key(span.start), span.count() as u32)).await?;
+        let mut located = self.read_durable(|view| view.locate_span(span, true)).await?;
         self.fulfil_claims(&mut located, true).await
     }
 }

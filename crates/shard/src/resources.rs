@@ -198,6 +198,7 @@ impl Resources {
 }
 
 /// Sizes for one copy.
+#[derive(Debug)]
 pub(crate) struct Budget {
     pub reserved_bytes: u64,
     /// The capacity without the reserve.

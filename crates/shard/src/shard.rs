@@ -3,7 +3,7 @@
 //! An operation runs under the lock and never waits there. If it lacks a page, the page is loaded and the operation
 //! runs again from the start. Its result is given out only when everything that it depends on is durable.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use weft_runtime::World;
 
 use crate::cache::Shelf;
 use crate::checkpoint::Upkeep;
+use crate::fragmented::Fragmented;
 use crate::in_flight::{InFlight, Token};
 use crate::index::{Child, Overlay, Pager, Pins};
 use crate::journal::{Journal, Outcome};
@@ -49,8 +50,7 @@ pub struct Shard {
     pub(crate) state: Mutex<State>,
     pub(crate) upkeep: Upkeep,
     pub(crate) trails: Mutex<Trails>,
-    /// Starts of chunks that the cleaner should sort when it has time.
-    pub(crate) fragmented: Mutex<BTreeSet<u128>>,
+    pub(crate) fragmented: Mutex<Fragmented>,
 }
 
 pub(crate) struct Streams {
@@ -113,6 +113,7 @@ impl Shard {
         state.journal.acknowledged = manifest.position;
         // Nothing says which extents the runs point into.
         state.named = owner.extents().iter().map(|status| (status.sequence, manifest.position.record)).collect();
+        let fragmented = Mutex::new(Fragmented::from_series(&manifest.fragmented));
         state.install(manifest);
         let stream = |kind| Stream::new(owner.clone(), kind);
         let lanes = (resources.fabric.places() / owner.room().copies as usize).clamp(1, LANES_MAX);
@@ -122,7 +123,7 @@ impl Shard {
             cold: stream(StreamKind::Data),
             index: stream(StreamKind::Index),
         };
-        let (upkeep, trails, fragmented) = Default::default();
+        let (upkeep, trails) = Default::default();
         let shard = Self { resources, owner, instance, streams, state: Mutex::new(state), upkeep, trails, fragmented };
         shard.replay().await?;
         shard.report_load(&mut shard.state.lock());
@@ -219,8 +220,9 @@ impl Shard {
         let (mut pins, mut last_round) = (Pins::default(), None);
         loop {
             let progress = self.resources.progress.notified();
-            let admission =
-                intent.map_or(Admission::Granted, |intent| self.resources.admit(self.owner.room(), intent, last_round));
+            let admission = intent.map_or(Admission::Granted, |intent| {
+                self.resources.admit(self.owner.room(), intent, last_round.take())
+            });
             match admission {
                 Admission::Granted | Admission::Refused(_) => {
                     let refusal = if let Admission::Refused(error) = admission { Some(error) } else { None };

@@ -158,7 +158,7 @@ impl Merger<'_> {
             let chunk = entry.span.widened(CHUNK_BYTES).start;
             self.chunk = (chunk, if self.chunk.0 == chunk { self.chunk.1 + 1 } else { 1 });
             if self.chunk.1 == FRAGMENTS_MIN {
-                self.shard.note_fragmented(chunk);
+                self.shard.fragmented.lock().note(chunk);
             }
         }
     }

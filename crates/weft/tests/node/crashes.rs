@@ -140,8 +140,7 @@ fn survive_kills(options: &str) {
             join(load, kill).await;
         });
         assert_eq!(node.wait().success(), round == ROUNDS / 2);
-        // Until the next start, one of two disks may lack an append that was under way, which is worth a warning.
-        rig.says(&format!("check {options}"), if options.contains("--disk") { "Checked" } else { "all is sound" });
+        rig.says(&format!("check {options}"), "all is sound");
     }
     rig.serve(options).stop();
     rig.says("check", "all is sound");

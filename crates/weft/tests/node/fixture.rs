@@ -1,7 +1,7 @@
 //! A killed node as an earlier build left it, so that no change to a stored format goes unnoticed.
 //!
 //! After a change that is meant, and only while no release has the old format, make it anew as root:
-//! `cargo test -p weft --test node -- --ignored make_the_fixture`
+//! `WEFT_REPLACE_FIXTURE=1 cargo test -p weft --test node stored_format`
 
 use std::fmt::Write;
 use std::fs;
@@ -76,9 +76,7 @@ async fn populate(client: &Client, tag: &str) {
     client.remove(&client.root(), "removed").await.unwrap();
 }
 
-#[test]
-#[ignore = "replaces the fixture"]
-fn make_the_fixture() {
+fn replace_the_fixture() {
     let rig = Rig::new();
     let node = rig.serve("--disk data,size=256MiB");
     rig.succeeds("share set default --no-root-squash");
@@ -99,6 +97,9 @@ fn make_the_fixture() {
 
 #[test]
 fn the_stored_format_still_reads_the_same_and_takes_new_writes() {
+    if std::env::var_os("WEFT_REPLACE_FIXTURE").is_some() {
+        replace_the_fixture();
+    }
     let rig = Rig::new();
     assert!(rig.command("tar", &format!("-xzf '{ARCHIVE}'")).status().unwrap().success());
     rig.says("check", "all is sound");
