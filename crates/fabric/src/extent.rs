@@ -14,7 +14,7 @@ use crate::append::{SECTOR, Site};
 use crate::catalogue::{ExtentRecord, State, extent_key};
 use crate::fabric::Shared;
 use crate::label::ReplicaLabel;
-use crate::member::Member;
+use crate::member::{Member, is_shortage};
 use crate::{Error, ExtentId, Sequence, StreamKind};
 
 /// Reads of one stretch of this many bytes go to one replica, and the next stretch to another.
@@ -208,12 +208,13 @@ impl Extent {
     }
 
     async fn read_and_mend(&self, offset: u32, bytes: u32, is_right: &dyn Fn(&[u8]) -> bool) -> Result<Bytes, Error> {
-        let (mut right, mut wrong, mut was_read) = (None, Vec::new(), true);
+        let (mut right, mut wrong, mut was_read, mut was_asked) = (None, Vec::new(), true, true);
         for member in self.members() {
             match self.read_from(&member, offset, bytes).await {
                 Ok(copy) if is_right(&copy) => right = Some(copy),
                 other => {
                     was_read &= other.is_ok();
+                    was_asked &= member.disk().is_ok() && !other.as_ref().is_err_and(is_shortage);
                     wrong.push(member);
                 }
             }
@@ -223,9 +224,10 @@ impl Extent {
             if self.shared.damaged_reads.fetch_add(1, Ordering::Relaxed).saturating_add(1).is_power_of_two() {
                 tracing::error!("no disk has a good copy of {range}");
             }
-            return Err(match was_read {
-                true => Error::Damaged(format!("every copy of {range} is damaged")),
-                false => Error::Unavailable(format!("no disk gives a good copy of {range}")),
+            return Err(match (was_read, was_asked) {
+                (true, _) => Error::Damaged(format!("every copy of {range} is damaged")),
+                (_, true) => Error::Unreadable(format!("no disk gives a good copy of {range}")),
+                _ => Error::Unavailable(format!("a disk that has {range} cannot be reached")),
             });
         };
         for member in wrong.iter().filter(|member| member.is_healthy() && member.holds(self.id)) {

@@ -103,6 +103,9 @@ pub enum Error {
     /// Every copy is wrong. Trying again will not help.
     #[error("{0}")]
     Damaged(String),
+    /// Every disk that should have it is there and none gives a right copy, but some gave an error, which may pass.
+    #[error("{0}")]
+    Unreadable(String),
     /// A disk that is needed is gone or does not answer. A change may or may not have happened.
     #[error("{0}")]
     Unavailable(String),

@@ -162,15 +162,11 @@ impl Member {
     /// Judges an error from a call that changes the disk. Unless it is a passing shortage, the disk is retired: after
     /// a failed flush, a later one that succeeds proves nothing.
     pub fn blame(&self, error: &io::Error) -> Error {
-        /// `ENFILE` and `EMFILE`, which have no kind of their own.
-        const OUT_OF_DESCRIPTORS: [i32; 2] = [23, 24];
         if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
             return Error::NoSpace;
         }
-        let is_passing = error.kind() == io::ErrorKind::OutOfMemory
-            || error.raw_os_error().is_some_and(|code| OUT_OF_DESCRIPTORS.contains(&code));
         let mut ledger = self.ledger.lock();
-        if !is_passing && self.is_healthy() {
+        if !is_shortage(error) && self.is_healthy() {
             tracing::error!(disk = ?self.record.name, %error, "the disk has failed and takes no more writes");
             ledger.failure = error.to_string();
             self.has_failed.store(true, Ordering::Release);
@@ -272,6 +268,14 @@ impl Member {
             existed(self.disk()?.remove(&oldest.name).await)?;
         }
     }
+}
+
+/// Whether the error says something about this process, and nothing about the disk.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    /// `ENFILE` and `EMFILE`, which have no kind of their own.
+    const OUT_OF_DESCRIPTORS: [i32; 2] = [23, 24];
+    error.kind() == io::ErrorKind::OutOfMemory
+        || error.raw_os_error().is_some_and(|code| OUT_OF_DESCRIPTORS.contains(&code))
 }
 
 fn existed(change: io::Result<()>) -> io::Result<bool> {

@@ -21,39 +21,32 @@ pub(crate) async fn recover(owner: &Owner, extent: &Arc<Extent>) -> Result<(), E
     let record = extent.record();
     let may_write = extent.shared.may_write();
     let _working = may_write.then(|| owner.enter()).transpose()?;
-    let mut walk = Walk::new(extent.clone(), 0, record.file_bytes);
+    let mut walk = Walk::new(extent.clone(), extent.members(), 0, record.file_bytes);
     let mut labelled = Vec::new();
     for reader in &mut walk.readers {
         labelled.push(has_label(extent, reader).await?);
     }
-    let Survey { acknowledged, unconfirmed, is_marked } = survey(&mut walk).await;
+    let Survey { acknowledged, unconfirmed, is_marked, first_gap } = survey(&mut walk).await;
 
     let mut length = acknowledged;
     let mut lacking = vec![Vec::new(); walk.readers.len()];
     for (offset, header) in unconfirmed {
-        let mut copies = Vec::new();
-        for reader in &mut walk.readers {
-            let copy = reader.read(extent, offset, header.total_bytes(), 0).await;
-            copies.push(copy.filter(|copy| {
-                Header::parse(copy, extent.site(offset)) == Some(header)
-                    && header.summary(copy).is_some()
-                    && header.has_intact_payload(copy)
-            }));
-        }
-        let intact = copies.iter().flatten().next();
+        let (intact, without) = walk.compare(offset, header).await;
         // A journal must have no hole. In other streams, only what a journal or checkpoint names is ever read.
         if record.stream == StreamKind::Journal && (offset != length || intact.is_none()) {
             break;
         }
         length = offset + header.total_bytes();
-        for (lacking, _) in lacking.iter_mut().zip(&copies).filter(|(_, copy)| copy.is_none()) {
-            lacking.extend(intact.map(|intact| (offset, intact.clone())));
+        for index in without {
+            lacking[index].extend(intact.clone().map(|intact| (offset, intact)));
         }
     }
 
     let knows_the_end = |(reader, &has_label): (&Reader, &bool)| has_label && reader.unknown_at < Some(length);
     let is_certain =
         is_marked || record.state == State::Creating || walk.readers.iter().zip(&labelled).any(knows_the_end);
+    // Sealing would doom an absent replica, which may have what has rotted here.
+    let is_certain = is_certain && !(first_gap < acknowledged && walk.readers.len() < record.replicas.len());
     let mut complete = Vec::new();
     for (reader, lacking) in
         walk.readers.iter().zip(lacking).filter(|(reader, _)| is_certain && reader.member.is_healthy())
@@ -64,7 +57,8 @@ pub(crate) async fn recover(owner: &Owner, extent: &Arc<Extent>) -> Result<(), E
         }
     }
     if !is_certain || (complete.is_empty() && length > SECTOR) {
-        let error = Error::Unavailable(format!("no disk can say where extent {} ends", extent.id));
+        let error =
+            Error::Unavailable(format!("the disks that are present cannot say what extent {} holds", extent.id));
         if record.stream == StreamKind::Journal {
             return Err(error);
         }
@@ -92,14 +86,21 @@ struct Survey {
     unconfirmed: Vec<(u32, Header)>,
     /// Whether the writer got as far as marking the seal.
     is_marked: bool,
+    first_gap: u32,
 }
 
 async fn survey(walk: &mut Walk) -> Survey {
-    let mut survey = Survey { acknowledged: SECTOR, unconfirmed: Vec::new(), is_marked: false };
+    let mut survey = Survey { acknowledged: SECTOR, unconfirmed: Vec::new(), is_marked: false, first_gap: u32::MAX };
     while !survey.is_marked
         && let Some(step) = walk.step().await
     {
-        let Step::Append(found) = step else { continue };
+        let found = match step {
+            Step::Append(found) => found,
+            Step::Gap { offset, .. } => {
+                survey.first_gap = survey.first_gap.min(offset);
+                continue;
+            }
+        };
         survey.acknowledged = survey.acknowledged.max(found.header.acknowledged);
         survey.unconfirmed.retain(|&(offset, _)| offset >= survey.acknowledged);
         survey.is_marked = found.header.kind == Kind::Seal;

@@ -7,12 +7,12 @@ use std::io;
 use std::sync::Arc;
 
 use weft_coordinator::Transaction;
-use weft_disk::{Flush, is_aligned};
+use weft_disk::Flush;
 
 use crate::append::SECTOR;
 use crate::catalogue::State;
 use crate::member::Member;
-use crate::{Copies, Error, Extent, Fabric};
+use crate::{Copies, Error, Extent, Fabric, Step, Walk};
 
 const PIECE_BYTES: u32 = 1 << 20;
 /// Repair leaves this fraction of a disk free, so that it cannot take the room that deleting needs.
@@ -46,7 +46,7 @@ pub(crate) async fn repair_all(fabric: &Fabric) {
     }
 }
 
-async fn rewrite(extent: &Extent, copies: Copies) -> Result<(), Error> {
+async fn rewrite(extent: &Arc<Extent>, copies: Copies) -> Result<(), Error> {
     let (pool, mut record, mut holders) = (&extent.shared.pool, extent.record(), extent.holders());
     let State::Sealed { length } = record.state else { return Ok(()) };
     let wanted = copies.within(pool.places());
@@ -72,27 +72,66 @@ async fn rewrite(extent: &Extent, copies: Copies) -> Result<(), Error> {
         }
         holders.extend(targets);
     }
-    record.keep_only(holders.iter().take(wanted).map(|holder| holder.record.id).collect());
+    let is_whole = level(extent, length, holders.clone()).await?;
+    let mut kept: Vec<_> = holders.iter().take(wanted).map(|holder| holder.record.id).collect();
+    if !is_whole {
+        // A disk that is away may have what these lack.
+        kept.extend(
+            record.replicas.iter().filter(|&&disk| pool.member(disk).is_some_and(|member| !member.is_healthy())),
+        );
+    }
+    record.keep_only(kept);
     extent.store(Transaction::default(), record).await
 }
 
-/// Bytes are copied as they are: the checksums that readers verify are kept elsewhere, so damage stays detectable.
+/// Copies what can be read, unverified. One bad sector does not hold up the rest.
 async fn copy(extent: &Extent, length: u32, target: &Member) -> Result<(), Error> {
     let blame = |error: io::Error| target.blame(&error);
     let file = target.create(extent.id, extent.status().file_bytes).await.map_err(blame)?.file;
-    for offset in (0..length + SECTOR).step_by(PIECE_BYTES as usize) {
-        let bytes = PIECE_BYTES.min(length + SECTOR - offset);
-        let mut piece = None;
+    let read = async |offset: u32, bytes: u32| {
         for source in extent.members() {
-            if piece.is_none() {
-                let read = extent.read_sectors(&source, offset, bytes).await;
-                piece = read.ok().filter(|piece| piece.len() == bytes as usize && is_aligned(piece));
+            match extent.read_sectors(&source, offset, bytes).await {
+                Ok(piece) if piece.len() == bytes as usize => return Some((offset, piece)),
+                _ => {}
             }
         }
-        let piece =
-            piece.ok_or_else(|| Error::Unavailable(format!("no disk gives byte {offset} of extent {}", extent.id)))?;
-        file.write(offset.into(), vec![piece], Flush::Later).await.map_err(blame)?;
+        None
+    };
+    for offset in (0..length + SECTOR).step_by(PIECE_BYTES as usize) {
+        let bytes = PIECE_BYTES.min(length + SECTOR - offset);
+        let mut pieces = Vec::from_iter(read(offset, bytes).await);
+        if pieces.is_empty() {
+            for sector in (offset..offset + bytes).step_by(SECTOR as usize) {
+                pieces.extend(read(sector, SECTOR).await);
+            }
+        }
+        for (offset, piece) in pieces {
+            file.write(offset.into(), vec![piece], Flush::Later).await.map_err(blame)?;
+        }
     }
     file.flush().await.map_err(blame)?;
     target.disk().map_err(blame)?.flush().await.map_err(blame)
+}
+
+/// Verifies every append on each of `members`, and gives them what only another has intact. Returns whether they now
+/// have everything.
+async fn level(extent: &Arc<Extent>, length: u32, members: Vec<Arc<Member>>) -> Result<bool, Error> {
+    let (mut walk, mut is_whole) = (Walk::new(extent.clone(), members, 0, length), true);
+    while let Some(step) = walk.step().await {
+        let Step::Append(found) = step else {
+            is_whole = false;
+            continue;
+        };
+        let (Some(intact), lacking) = walk.compare(found.offset, found.header).await else {
+            is_whole = false;
+            continue;
+        };
+        for member in lacking.into_iter().map(|index| &walk.readers[index].member) {
+            let written = async {
+                member.open(extent.id).await?.write(found.offset.into(), vec![intact.clone()], Flush::Now).await
+            };
+            written.await.map_err(|error| member.blame(&error))?;
+        }
+    }
+    Ok(is_whole)
 }

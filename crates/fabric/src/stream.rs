@@ -186,18 +186,24 @@ impl Stream {
 
     async fn make_spare(self: Arc<Self>, append_bytes: u32, is_zeroed: bool) {
         let mut spare = self.spare.lock().await;
-        if spare.is_none() && self.state.lock().tail.is_some() {
+        // An extent that is sized for one append would take room for which nobody was admitted.
+        let is_useful = append_bytes + OVERHEAD_BYTES <= self.next_extent_bytes();
+        if is_useful && spare.is_none() && self.state.lock().tail.is_some() {
             // The append that needs the extent will try again, and report what is wrong.
             *spare = self.create(append_bytes, is_zeroed).await.ok();
         }
     }
 
     async fn create(&self, append_bytes: u32, is_zeroed: bool) -> Result<Arc<Tail>, Error> {
+        Tail::create(&self.owner, self.kind, (append_bytes + OVERHEAD_BYTES).max(self.next_extent_bytes()), is_zeroed)
+            .await
+    }
+
+    fn next_extent_bytes(&self) -> u32 {
         let room = self.owner.room();
         let fair_bytes =
             (room.capacity_bytes / EXTENTS_PER_POOL_MIN).min(room.emergency_free_bytes / EXTENTS_IN_FREE_SPACE_MIN);
-        let bytes = 1 << fair_bytes.clamp(EXTENT_BYTES_MIN, self.state.lock().next_bytes.into()).ilog2();
-        Tail::create(&self.owner, self.kind, (append_bytes + OVERHEAD_BYTES).max(bytes), is_zeroed).await
+        1 << fair_bytes.clamp(EXTENT_BYTES_MIN, self.state.lock().next_bytes.into()).ilog2()
     }
 
     async fn seal_in_background(&self, tail: Arc<Tail>) {

@@ -62,16 +62,16 @@ impl Extent {
     /// Walks a sealed extent from `offset`, which is 0 or where an append starts.
     pub fn walk(self: Arc<Self>, offset: u32) -> Result<Walk, Error> {
         match self.state() {
-            State::Sealed { length } => Ok(Walk::new(self, offset, length)),
+            State::Sealed { length } => Ok(Walk::new(self.clone(), self.members(), offset, length)),
             _ => Err(Error::Unavailable(format!("extent {} could not be recovered", self.id))),
         }
     }
 }
 
 impl Walk {
-    pub(crate) fn new(extent: Arc<Extent>, offset: u32, end: u32) -> Self {
+    pub(crate) fn new(extent: Arc<Extent>, members: Vec<Arc<Member>>, offset: u32, end: u32) -> Self {
         let reader = |member| Reader { member, start: 0, window: Bytes::new(), unknown_at: None, careful_until: 0 };
-        let readers = extent.members().into_iter().filter(|member| member.holds(extent.id)).map(reader).collect();
+        let readers = members.into_iter().filter(|member| member.holds(extent.id)).map(reader).collect();
         Self { extent, readers, offset: offset.max(SECTOR), end, window_bytes: WINDOW_BYTES }
     }
 
@@ -100,6 +100,23 @@ impl Walk {
             self.window_bytes = WINDOW_BYTES;
         }
         (self.offset > gap_start).then(|| Step::Gap { offset: gap_start, bytes: self.offset - gap_start })
+    }
+
+    /// The whole append at `offset`, if any replica has it intact, and the readers whose replicas do not.
+    pub(crate) async fn compare(&mut self, offset: u32, header: Header) -> (Option<Bytes>, Vec<usize>) {
+        let (mut intact, mut lacking, site) = (None, Vec::new(), self.extent.site(offset));
+        let is_intact = |copy: &Bytes| {
+            Header::parse(copy, site) == Some(header)
+                && header.summary(copy).is_some()
+                && header.has_intact_payload(copy)
+        };
+        for (index, reader) in self.readers.iter_mut().enumerate() {
+            match reader.read(&self.extent, offset, header.total_bytes(), WINDOW_BYTES).await.filter(is_intact) {
+                Some(copy) => intact = Some(copy),
+                None => lacking.push(index),
+            }
+        }
+        (intact, lacking)
     }
 
     async fn find(&mut self) -> Option<Found> {

@@ -82,6 +82,16 @@ impl Node {
     }
 }
 
+async fn wait_until_it_survives(fabric: &Fabric, failures: usize) {
+    for _ in 0..3000 {
+        if fabric.health().failures_survived == failures {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    panic!("no repair: {:?}", fabric.health());
+}
+
 fn flip(path: &Path, offset: u64) {
     let (file, mut byte) = (fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
     file.read_exact_at(&mut byte, offset).unwrap();
@@ -155,13 +165,7 @@ fn old_extents_get_a_second_copy_when_a_second_disk_joins() {
     node.write(1);
     let wait = async |fabric: Arc<Fabric>, _owner| {
         assert_eq!((fabric.health().degraded_extents, fabric.health().failures_survived), (1, 0));
-        for _ in 0..3000 {
-            if fabric.health().failures_survived == 1 {
-                return;
-            }
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-        panic!("no repair: {:?}", fabric.health());
+        wait_until_it_survives(&fabric, 1).await;
     };
     node.run(2, wait).unwrap();
     node.disks.swap(0, 1);
@@ -205,4 +209,27 @@ fn a_flipped_bit_in_a_label_costs_nothing() {
     flip(&node.disks[0].path().join("label"), 9);
     flip(&node.replica(0), 9);
     assert_eq!(node.recover(1).unwrap(), [Some(0), Some(1), Some(2)]);
+}
+
+#[test]
+fn a_disk_that_is_away_keeps_the_copy_that_has_rotted_on_the_other() {
+    let node = Node::new();
+    node.write(2);
+    node.damage(0, 1, 10);
+    assert!(matches!(node.recover(1), Err(Error::Unavailable(_))));
+    assert_eq!(node.recover(2).unwrap(), [Some(0), Some(1), Some(2)]);
+}
+
+#[test]
+fn going_down_to_one_copy_keeps_what_either_had_intact() {
+    let node = Node::new();
+    node.write(2);
+    node.damage(0, 0, 10);
+    node.damage(1, 1, 10);
+    let lower = async |fabric: Arc<Fabric>, owner: Arc<Owner>| {
+        owner.set_copies(Copies::Exactly(1));
+        wait_until_it_survives(&fabric, 0).await;
+    };
+    node.run(2, lower).unwrap();
+    assert_eq!(node.recover(2).unwrap(), [Some(0), Some(1), Some(2)]);
 }

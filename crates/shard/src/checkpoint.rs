@@ -22,6 +22,8 @@ use crate::{Error, Shard};
 const RUNS_OVERDRAFT: usize = 16;
 /// A merge is due when it may be expected to write no more than this many times what the runs hold.
 const MERGE_AMPLIFICATION: u64 = 4;
+/// A minute's worth for a shard that is not short of space.
+const FAILED_MERGES_MAX: u64 = 12;
 const DROPS_AT_ONCE: usize = 16;
 
 #[derive(Default)]
@@ -31,6 +33,8 @@ pub(crate) struct Upkeep {
     merging: Mutex<()>,
     publishing: Mutex<()>,
     last_merge_bytes: AtomicU64,
+    /// In a row.
+    failed_merges: AtomicU64,
     pub dropped_bytes: AtomicU64,
     /// Set while a task of the janitor's does that.
     pub is_checkpointing: AtomicBool,
@@ -46,12 +50,12 @@ impl Shard {
 
     /// Also moves the index pages out of `evacuated`.
     pub(crate) async fn settle_evacuating(&self, evacuated: &BTreeSet<Sequence>) -> Result<(), Error> {
-        self.checkpoint().await?;
-        self.merge(evacuated).await
+        let checkpointed = self.checkpoint().await;
+        self.merge(evacuated).await.and(checkpointed)
     }
 
     pub(crate) fn is_merge_due(&self, manifest: &Manifest) -> bool {
-        let run_bytes: u64 = manifest.runs.iter().map(|run| run.page_bytes).sum();
+        let run_bytes: u64 = manifest.runs.iter().map(Run::page_bytes).sum();
         let is_cheap = run_bytes * MERGE_AMPLIFICATION > self.upkeep.last_merge_bytes.load(Ordering::Relaxed);
         is_cheap || manifest.runs.len() > self.resources.config.runs_max / 2
     }
@@ -90,12 +94,7 @@ impl Shard {
         }
         let (root, ledger) = writer.finish().await?;
         let root = root.expect("the overlay has entries");
-        let run = Run {
-            root,
-            last_record: position.record,
-            page_bytes: ledger.written_bytes,
-            added_bytes: frozen.added_bytes,
-        };
+        let run = Run { root, pages: ledger.live_bytes.clone(), added_bytes: frozen.added_bytes };
         let add_run = |manifest: &mut Manifest| {
             manifest.runs.insert(0, run);
             manifest.position = position;
@@ -105,29 +104,54 @@ impl Shard {
 
     pub(crate) async fn merge(&self, evacuated: &BTreeSet<Sequence>) -> Result<(), Error> {
         let _merging = self.upkeep.merging.lock().await;
-        let (manifest, token) = {
+        let merged = self.merge_runs(evacuated).await;
+        let failures = &self.upkeep.failed_merges;
+        failures.store(if merged.is_ok() { 0 } else { failures.load(Ordering::Relaxed) + 1 }, Ordering::Relaxed);
+        // Also after a failure, which leaves dead pages behind and may have been for want of room.
+        self.drop_dead_extents().await.and(merged)
+    }
+
+    async fn merge_runs(&self, evacuated: &BTreeSet<Sequence>) -> Result<(), Error> {
+        let (manifest, _token) = {
             let state = self.state.lock();
             state.failure.clone().map_or(Ok((state.manifest.clone(), state.in_flight.token())), Err)?
         };
-        if !manifest.runs.is_empty() || !evacuated.is_empty() {
-            let _running = Running::new(&self.resources.statistics, |statistics| &mut statistics.merges);
-            let runs: Vec<_> = manifest.runs.iter().map(|run| run.root).collect();
-            let (base, mut ledger) = index::merge(self, manifest.base, &runs, evacuated).await?;
-            for &run in &runs {
-                let pages = Pager::new(self, &mut Pins::default()).list_pages(run).await?;
-                pages.into_iter().for_each(|(page, _)| ledger.retire(page));
-            }
-            let replace_runs = |newest: &mut Manifest| {
-                newest.runs.truncate(newest.runs.len() - runs.len());
-                newest.base = base;
-                newest.merged_record = manifest.position.record;
-            };
-            self.publish(&ledger, replace_runs, |_| ()).await?;
-            self.upkeep.last_merge_bytes.store(ledger.written_bytes, Ordering::Relaxed);
-            ledger.retired.iter().for_each(|&page| self.resources.pages.remove(self.instance, page));
+        if manifest.runs.is_empty() && evacuated.is_empty() {
+            return Ok(());
         }
-        drop(token);
-        self.drop_dead_extents().await
+        let _running = Running::new(&self.resources.statistics, |statistics| &mut statistics.merges);
+        let runs: Vec<_> = manifest.runs.iter().map(|run| run.root).collect();
+        let (base, mut ledger) = index::merge(self, manifest.base, &runs, evacuated).await?;
+        for &run in &runs {
+            let pages = Pager::new(self, &mut Pins::default()).list_pages(run).await.unwrap_or_default();
+            ledger.retired.extend(pages.iter().map(|(page, _)| page.address));
+        }
+        let replace_runs = |newest: &mut Manifest| {
+            newest.retire_runs(runs.len());
+            (newest.base, newest.merged) = (base, manifest.position);
+        };
+        self.publish(&ledger, replace_runs, |_| ()).await?;
+        self.upkeep.last_merge_bytes.store(ledger.written_bytes, Ordering::Relaxed);
+        ledger.retired.iter().for_each(|&page| self.resources.pages.remove(self.instance, page));
+        Ok(())
+    }
+
+    /// Reads all the runs' pages. If one has no good copy, goes back to the base tree, from where the journal is replayed.
+    pub(crate) async fn distrust_damaged_runs(&self) {
+        let mut manifest = Manifest::clone(&self.state.lock().manifest);
+        for root in manifest.runs.iter().map(|run| run.root).collect::<Vec<_>>() {
+            if let Err(error) = Pager::new(self, &mut Pins::default()).load_tree(root).await {
+                tracing::warn!(shard = %self.id(), %error, "recent index pages are made again from the journal");
+                manifest.retire_runs(manifest.runs.len());
+                manifest.position = manifest.merged;
+                return self.state.lock().install(manifest);
+            }
+        }
+    }
+
+    /// Whether merges have failed for so long that a page which a disk does not give is taken as lost.
+    pub(crate) fn has_given_up_on_unreadable_pages(&self) -> bool {
+        self.upkeep.failed_merges.load(Ordering::Relaxed) >= FAILED_MERGES_MAX
     }
 
     async fn publish(

@@ -43,7 +43,7 @@ pub(crate) struct Cleaner {
     operations: (u64, Duration),
     last_busy: Duration,
     last_fruitless: Duration,
-    /// By shard instance.
+    /// Extents, by shard instance, and until when they are left alone.
     tried: BTreeMap<(u32, Sequence), Duration>,
 }
 
@@ -54,6 +54,34 @@ struct Victim {
     cost_bytes: u64,
     /// The dead bytes gained for each byte moved, with a bonus for age: old data will not die by itself soon.
     merit: f64,
+}
+
+/// What a round has done.
+#[derive(Debug, Default)]
+struct Outcome {
+    has_settled: bool,
+    has_tried: bool,
+    has_failed: bool,
+    moved_bytes: u64,
+    dropped_bytes: u64,
+}
+
+impl Outcome {
+    async fn settle(&mut self, shard: &Shard, urgency: Urgency, evacuated: &BTreeSet<Sequence>) {
+        if shard.failure().is_some() {
+            return;
+        }
+        let dropped_bytes = || shard.upkeep.dropped_bytes.load(Ordering::Relaxed);
+        let (was_settled, dropped_before) = (shard.state.lock().is_settled(), dropped_bytes());
+        let settled = match urgency {
+            Urgency::Quiet => shard.merge(evacuated).await,
+            _ => shard.settle_evacuating(evacuated).await,
+        };
+        let is_done = note(shard, settled);
+        self.has_settled |= is_done && !was_settled;
+        self.has_failed |= !is_done;
+        self.dropped_bytes += dropped_bytes() - dropped_before;
+    }
 }
 
 impl Cleaner {
@@ -78,16 +106,29 @@ impl Cleaner {
             return false;
         }
 
-        self.tried.retain(|_, &mut when| now < when + RETRY_PAUSE);
-        if urgency == Urgency::Starving {
+        self.tried.retain(|_, &mut until| now < until);
+        let outcome = if urgency == Urgency::Starving {
             resources.rounds.send_modify(|rounds| rounds.begun += 1);
-        }
-        let is_fruitful = self.round(engine, &shards, urgency).await;
-        if urgency == Urgency::Starving {
-            let budget = resources.budget(resources.fabric.room(Copies::Auto));
-            tracing::debug!(is_fruitful, ?budget, tried = self.tried.len(), "cleaned for waiting writers");
-            resources.rounds.send_modify(|rounds| (rounds.ended, rounds.was_fruitless) = (rounds.begun, !is_fruitful));
-        }
+            let outcome = self.relieve(engine, &shards).await;
+            tracing::debug!(?outcome, budget = ?resources.budget(resources.fabric.room(Copies::Auto)), "cleaned for waiting writers");
+            resources.rounds.send_modify(|rounds| {
+                rounds.ended = rounds.begun;
+                rounds.was_fruitless = !(outcome.has_settled || outcome.has_tried);
+                rounds.was_stuck = outcome.has_failed && !outcome.has_settled && outcome.dropped_bytes == 0;
+            });
+            outcome
+        } else {
+            let (mut outcome, mut victims) = (Outcome::default(), self.choose(&shards, urgency));
+            if victims.is_empty() {
+                for shard in &shards {
+                    outcome.settle(shard, urgency, &BTreeSet::new()).await;
+                }
+                victims = self.choose(&shards, urgency);
+            }
+            self.clean(engine, victims, urgency, &mut outcome).await;
+            outcome
+        };
+        let is_fruitful = outcome.dropped_bytes > outcome.moved_bytes + ROUND_COST_BYTES / 2;
         if !is_fruitful {
             self.last_fruitless = resources.world.monotonic();
         }
@@ -106,69 +147,65 @@ impl Cleaner {
         now >= self.last_busy + QUIET_TIME_MIN
     }
 
-    /// Returns whether it is worth another.
-    async fn round(&mut self, engine: &Engine, shards: &[Arc<Shard>], urgency: Urgency) -> bool {
-        let dropped_bytes =
-            || shards.iter().map(|shard| shard.upkeep.dropped_bytes.load(Ordering::Relaxed)).sum::<u64>();
-        let dropped_before = dropped_bytes();
-        let is_starving = || {
-            // Enough for the largest write, and for the extent that it may need.
-            let is_low = |budget: Budget| budget.free_bytes < (budget.reserved_bytes / 2).max(2 * IO_BYTES_MAX as u64);
-            shards.iter().map(|shard| budget(shard)).any(is_low)
-        };
-        let mut victims = self.choose(shards, urgency);
-        if urgency == Urgency::Starving || victims.is_empty() {
-            // Garbage shows only when it is settled, and can be cleaned only when its extent is sealed.
-            let mut has_settled = false;
-            for shard in shards {
-                let was_settled = shard.state.lock().is_settled();
-                let settled = match urgency {
-                    Urgency::Quiet => shard.merge(&BTreeSet::new()).await,
-                    _ => shard.settle_evacuating(&BTreeSet::new()).await,
-                };
-                has_settled |= !was_settled && settled.is_ok();
-                note(shard, settled);
-            }
-            if urgency == Urgency::Starving && has_settled && !is_starving() {
-                return true;
-            }
-            victims = self.choose(shards, urgency);
-            if urgency == Urgency::Starving && victims.is_empty() {
-                for shard in shards {
-                    note(shard, shard.seal_streams().await.and(shard.merge(&BTreeSet::new()).await));
-                }
-                victims = self.choose(shards, urgency);
-                if has_settled && victims.is_empty() {
-                    return true;
-                }
-            }
+    /// Tries what is cheapest first. Garbage shows only when it is settled, and is cleaned only when it is sealed.
+    async fn relieve(&mut self, engine: &Engine, shards: &[Arc<Shard>]) -> Outcome {
+        let mut outcome = Outcome::default();
+        for shard in shards {
+            shard.follow_copies();
+            note(shard, shard.flush().await);
+            outcome.settle(shard, Urgency::Starving, &BTreeSet::new()).await;
         }
+        // Enough for the largest write, and for the extent that it may need.
+        let is_enough = |budget: Budget| budget.free_bytes >= (budget.reserved_bytes / 2).max(2 * IO_BYTES_MAX as u64);
+        if shards.iter().all(|shard| is_enough(budget(shard))) {
+            return outcome;
+        }
+        let mut victims = self.choose(shards, Urgency::Starving);
+        if victims.is_empty() {
+            for shard in shards {
+                note(shard, shard.seal_streams().await);
+                outcome.settle(shard, Urgency::Starving, &BTreeSet::new()).await;
+            }
+            victims = self.choose(shards, Urgency::Starving);
+        }
+        self.clean(engine, victims, Urgency::Starving, &mut outcome).await;
+        outcome
+    }
 
-        let (mut moved_bytes, mut cleaned) = (0, BTreeMap::<u32, (Arc<Shard>, BTreeSet<Sequence>)>::new());
+    async fn clean(&mut self, engine: &Engine, victims: Vec<Victim>, urgency: Urgency, outcome: &mut Outcome) {
+        let mut cleaned = BTreeMap::<u32, (Arc<Shard>, BTreeSet<Sequence>)>::new();
+        let (mut tried, mut index_bytes) = (Vec::new(), 0);
         for Victim { shard, status, cost_bytes, .. } in victims {
-            if urgency == Urgency::Quiet && !self.is_quiet(engine) {
+            // Nothing is freed before the round's merge, and writers go on taking room meanwhile.
+            let budget = budget(&shard);
+            let has_room = tried.is_empty()
+                || index_bytes + cost_bytes + budget.reserved_bytes / 2 <= budget.spare_reserve_bytes();
+            if !has_room || (urgency == Urgency::Quiet && !self.is_quiet(engine)) {
                 break;
             }
-            self.tried.insert((shard.instance, status.sequence), engine.resources.world.monotonic());
-            moved_bytes += cost_bytes;
+            tried.push((shard.instance, status.sequence));
+            outcome.moved_bytes += cost_bytes;
             let (_, index_extents) = cleaned.entry(shard.instance).or_insert_with(|| (shard.clone(), BTreeSet::new()));
             if status.stream == StreamKind::Index {
                 index_extents.insert(status.sequence);
+                index_bytes += cost_bytes;
             } else {
-                note(&shard, shard.evacuate(status.sequence).await);
+                outcome.has_failed |= !note(&shard, shard.evacuate(status.sequence).await);
             }
         }
         for (shard, index_extents) in cleaned.values() {
-            note(shard, shard.settle_evacuating(index_extents).await);
+            outcome.settle(shard, Urgency::Short, index_extents).await;
         }
-        dropped_bytes() - dropped_before > moved_bytes + ROUND_COST_BYTES / 2
+        outcome.has_tried = !tried.is_empty();
+        let until = engine.resources.world.monotonic() + if outcome.has_failed { TICK } else { RETRY_PAUSE };
+        self.tried.extend(tried.into_iter().map(|extent| (extent, until)));
     }
 
     /// The best extents to clean, as many as there is need and room for.
     fn choose(&self, shards: &[Arc<Shard>], urgency: Urgency) -> Vec<Victim> {
         let dead_fraction_min = if urgency == Urgency::Quiet { 2 } else { DEAD_FRACTION_MIN };
         let mut victims = Vec::new();
-        for shard in shards {
+        for shard in shards.iter().filter(|shard| shard.failure().is_none()) {
             let extents = shard.settled_extents();
             for (rank, &(status, live_bytes)) in extents.iter().enumerate() {
                 let cost_bytes = footprint_bytes(live_bytes);
@@ -192,9 +229,8 @@ impl Cleaner {
             let budget = budget(&victim.shard);
             let is_needed =
                 urgency == Urgency::Quiet || gained_bytes < (budget.wanted_free_bytes() / 2).max(2 * ROUND_COST_BYTES);
-            let is_taken = is_needed
-                && moved_bytes < ROUND_BYTES_MAX
-                && moved_bytes + victim.cost_bytes <= budget.emergency_free_bytes / 2;
+            let is_taken =
+                is_needed && moved_bytes < ROUND_BYTES_MAX && victim.cost_bytes <= budget.spare_reserve_bytes() / 2;
             if is_taken {
                 moved_bytes += victim.cost_bytes;
                 gained_bytes += u64::from(victim.status.file_bytes) - victim.cost_bytes;
@@ -234,8 +270,7 @@ fn budget(shard: &Shard) -> Budget {
     shard.resources.budget(shard.owner.room())
 }
 
-fn note(shard: &Shard, result: Result<(), Error>) {
-    if let Err(error) = result {
-        tracing::debug!(shard = %shard.id(), %error, "cleaning was cut short");
-    }
+/// Returns whether it succeeded.
+fn note(shard: &Shard, result: Result<(), Error>) -> bool {
+    result.inspect_err(|error| tracing::debug!(shard = %shard.id(), %error, "cleaning was cut short")).is_ok()
 }

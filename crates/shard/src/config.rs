@@ -38,6 +38,7 @@ impl Config {
 
     /// For data and index pages together. The rest is for overlays, dirty data, the cleaner and the allocator.
     pub(crate) fn cache_bytes(&self) -> u64 {
-        (self.memory_bytes - self.memory_bytes / 8).saturating_sub(2 * (self.overlay_bytes + self.dirty_bytes))
+        let spare_bytes = self.memory_bytes / 8 + (self.memory_bytes / 4).min(32 << 20);
+        (self.memory_bytes - spare_bytes).saturating_sub(2 * (self.overlay_bytes + self.dirty_bytes))
     }
 }

@@ -93,13 +93,29 @@ impl Engine {
             }
         };
         join_all(shards.values().map(close)).await;
-        self.resources.rounds.send_replace(Rounds { begun: 0, ended: u64::MAX, was_fruitless: true });
+        self.resources.rounds.send_replace(Rounds { begun: 0, ended: u64::MAX, was_fruitless: true, was_stuck: true });
         self.resources.fabric.close().await;
     }
 
     /// In bytes on disks, so with every copy.
     pub fn space(&self) -> Space {
         self.resources.budget(self.resources.fabric.room(Copies::Exactly(1))).space()
+    }
+
+    /// To be called a few times a second with how far the process is over its memory limit, or under it if negative.
+    /// The caches give way for whatever nobody counts, such as memory that the allocator cannot reuse.
+    pub fn yield_memory(&self, excess_bytes: i64) {
+        let (resources, cache_bytes) = (&self.resources, self.resources.config.cache_bytes());
+        // A part at a time, since freed memory takes a second to leave the process.
+        let withheld_bytes = resources
+            .withheld_bytes
+            .load(Ordering::Relaxed)
+            .saturating_add_signed(excess_bytes / 4)
+            .min(cache_bytes * 3 / 4);
+        if resources.withheld_bytes.swap(withheld_bytes, Ordering::Relaxed) != withheld_bytes {
+            resources.pages.resize(cache_bytes - withheld_bytes);
+            resources.trim_cache();
+        }
     }
 
     pub fn statistics(&self) -> Statistics {

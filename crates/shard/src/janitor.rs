@@ -35,6 +35,7 @@ impl Janitor {
         if is_sweep {
             self.last_sweep = now;
         }
+        shards.iter().for_each(|shard| shard.follow_copies());
         let is_set = |flag: &AtomicBool| flag.load(Ordering::Acquire);
         let mut checkpoints = shards.iter().filter(|shard| is_set(&shard.upkeep.is_checkpointing)).count();
         let mut merges = shards.iter().filter(|shard| is_set(&shard.upkeep.is_merging)).count();

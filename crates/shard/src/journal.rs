@@ -180,7 +180,11 @@ impl Shard {
 
     /// Applies the records that follow the checkpoint.
     pub(crate) async fn replay(&self) -> Result<(), Error> {
-        let start = self.state.lock().manifest.position.next;
+        let start = {
+            let state = &mut *self.state.lock();
+            state.journal.acknowledged = state.manifest.position;
+            state.manifest.position.next
+        };
         let mut gap = None;
         for status in self
             .owner

@@ -47,7 +47,7 @@ pub enum Error {
     /// Nothing was changed.
     #[error("the pool is full")]
     NoSpace,
-    /// No copy is right. Trying again will not help.
+    /// The disks that should have it are there, and none gives a right copy.
     #[error("{0}")]
     Damaged(String),
     /// A change may or may not have happened.
@@ -66,7 +66,7 @@ impl From<weft_fabric::Error> for Error {
         match error {
             weft_fabric::Error::NoSpace => Self::NoSpace,
             weft_fabric::Error::Fenced => Self::Closed,
-            weft_fabric::Error::Damaged(reason) => Self::Damaged(reason),
+            weft_fabric::Error::Damaged(reason) | weft_fabric::Error::Unreadable(reason) => Self::Damaged(reason),
             other => Self::Unavailable(other.to_string()),
         }
     }

@@ -22,10 +22,16 @@ pub(crate) struct Position {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub root: Child,
-    pub last_record: RecordNumber,
-    pub page_bytes: u64,
+    /// Its pages' bytes in each extent.
+    pub pages: BTreeMap<Sequence, i64>,
     /// The most that it can add to the shard's live bytes.
     pub added_bytes: u64,
+}
+
+impl Run {
+    pub fn page_bytes(&self) -> u64 {
+        self.pages.values().sum::<i64>() as u64
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -35,8 +41,8 @@ pub(crate) struct Manifest {
     /// Newest first.
     pub runs: Vec<Run>,
     pub base: Option<Child>,
-    /// The last record that the base tree holds.
-    pub merged_record: RecordNumber,
+    /// How far the base tree reaches. The journal is kept from here on, so the runs can be made again.
+    pub merged: Position,
     /// Of the base tree and the runs.
     pub page_bytes: u64,
     /// For each extent: its pages in any tree, and the data that the base tree points to. No count is 0.
@@ -87,6 +93,14 @@ impl Manifest {
     /// Newest first.
     pub fn trees(&self) -> Vec<Child> {
         self.runs.iter().map(|run| run.root).chain(self.base).collect()
+    }
+
+    /// Takes the oldest `count` runs out.
+    pub fn retire_runs(&mut self, count: usize) {
+        for run in self.runs.split_off(self.runs.len() - count) {
+            let live_bytes = run.pages.iter().map(|(&extent, &bytes)| (extent, -bytes)).collect();
+            self.count(&Ledger { live_bytes, retired_bytes: run.page_bytes(), ..Ledger::default() });
+        }
     }
 
     pub fn count(&mut self, ledger: &Ledger) {

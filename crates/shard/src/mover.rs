@@ -140,7 +140,8 @@ impl Shard {
 
         let repoint =
             async |old| self.transact(None, Answer::WhenDurable, |transaction| repoint(transaction, old, &new)).await;
-        futures_util::future::try_join_all(groups(&old).map(repoint)).await.map(drop)
+        // All are waited for even if one fails, since the token must outlast every batch that names the copy.
+        futures_util::future::join_all(groups(&old).map(repoint)).await.into_iter().collect()
     }
 }
 

@@ -64,6 +64,8 @@ pub(crate) struct Load {
     pub unsettled_bytes: u64,
     /// A merge may need this much again before it frees anything.
     pub index_bytes: u64,
+    /// That those were counted with.
+    pub copies: u64,
 }
 
 /// The cleaner's rounds, which writers wait for when space is short.
@@ -71,8 +73,10 @@ pub(crate) struct Load {
 pub(crate) struct Rounds {
     pub begun: u64,
     pub ended: u64,
-    /// Whether the last one that ended tried all it could and freed nothing.
+    /// Whether the last one that ended found nothing to settle or to clean.
     pub was_fruitless: bool,
+    /// Whether it left changes unsettled because it could not write the index.
+    pub was_stuck: bool,
 }
 
 pub(crate) enum Admission {
@@ -88,6 +92,8 @@ pub(crate) struct Resources {
     pub config: Config,
     pub pages: PageCache,
     pub data: DataCache,
+    /// Taken from the caches, because the process holds more memory than is accounted for.
+    pub withheld_bytes: AtomicU64,
     pub dirty_bytes: Gauge,
     pub reading_ahead_bytes: Gauge,
     pub backlog: Gauge,
@@ -112,6 +118,7 @@ impl Resources {
             pages: PageCache::new(&config),
             data: DataCache::default(),
             config,
+            withheld_bytes: AtomicU64::new(0),
             dirty_bytes: Gauge::default(),
             reading_ahead_bytes: Gauge::default(),
             backlog: Gauge::default(),
@@ -136,7 +143,7 @@ impl Resources {
 
     /// What the index pages leave of the cache memory.
     pub fn data_cache_bytes(&self) -> u64 {
-        self.config.cache_bytes().saturating_sub(self.pages.bytes())
+        self.config.cache_bytes().saturating_sub(self.pages.bytes() + self.withheld_bytes.load(Ordering::Relaxed))
     }
 
     pub fn trim_cache(&self) {
@@ -158,6 +165,7 @@ impl Resources {
             free_bytes: room.free_bytes.saturating_sub(reserved_bytes + index_bytes + dirty_bytes),
             emergency_free_bytes: room.emergency_free_bytes.saturating_sub(dirty_bytes),
             open_bytes,
+            index_bytes,
         }
     }
 
@@ -166,7 +174,9 @@ impl Resources {
         let is_behind =
             self.dirty_bytes.get() >= self.config.dirty_bytes || self.backlog.get() >= 2 * self.config.overlay_bytes;
         let budget = self.budget(room);
-        let is_hopeless = last_round.is_some_and(|round| round.was_fruitless);
+        // What others have under way may be overwrites, which take no room once they are settled.
+        let is_hopeless =
+            last_round.is_some_and(|round| round.was_stuck || (round.was_fruitless && budget.unsettled_bytes == 0));
         let (is_granted, is_refused) = match intent {
             Intent::Add { bytes } => {
                 let fits = |used_bytes| used_bytes + bytes < budget.total_bytes;
@@ -211,6 +221,7 @@ pub(crate) struct Budget {
     /// Not taken by extents, and not reserved.
     pub free_bytes: u64,
     pub emergency_free_bytes: u64,
+    pub index_bytes: u64,
 }
 
 impl Budget {
@@ -219,6 +230,11 @@ impl Budget {
             total_bytes: self.total_bytes,
             used_bytes: self.total_bytes.min(self.settled_bytes + self.unsettled_bytes),
         }
+    }
+
+    /// The part of the reserve that is left after a merge has taken its room. Writers cannot take it away.
+    pub fn spare_reserve_bytes(&self) -> u64 {
+        self.emergency_free_bytes.saturating_sub(self.index_bytes).min(self.reserved_bytes)
     }
 
     /// Whether the doubt about what is live is large, compared with the room that is surely left.

@@ -23,12 +23,14 @@ use crate::key::Span;
 use crate::manifest::{Manifest, Position};
 use crate::read_ahead::Trails;
 use crate::record::RecordNumber;
-use crate::resources::{Admission, Load, Resources};
+use crate::resources::{Admission, Load, Resources, Rounds};
 use crate::view::Change;
 use crate::{Error, Intent, Space, Transaction, View};
 
 /// Data extents that are open at once, so that one file uses many disks.
 const LANES_MAX: usize = 8;
+/// A writer that has waited this many in vain is refused, although others keep the cleaner busy.
+const CLEANING_ROUNDS_MAX: u32 = 1000;
 const ADMISSION_INTERVAL: Duration = Duration::from_secs(1);
 /// Large writes are not replayed, but a checkpoint after this many replays' worth lets overwritten ones be dropped.
 const LARGE_BYTES_PER_REPLAY_BYTE: u64 = 4;
@@ -110,9 +112,10 @@ impl Shard {
         let owner = resources.fabric.own(id, copies).await?;
         let manifest = Manifest::load(&owner).await?;
         let mut state = State { last_change: resources.world.monotonic(), ..State::default() };
-        state.journal.acknowledged = manifest.position;
+
         // Nothing says which extents the runs point into.
-        state.named = owner.extents().iter().map(|status| (status.sequence, manifest.position.record)).collect();
+        let with_data = owner.extents().into_iter().filter(|status| status.stream != StreamKind::Index);
+        state.named = with_data.map(|status| (status.sequence, manifest.position.record)).collect();
         let fragmented = Mutex::new(Fragmented::from_series(&manifest.fragmented));
         state.install(manifest);
         let stream = |kind| Stream::new(owner.clone(), kind);
@@ -125,6 +128,7 @@ impl Shard {
         };
         let (upkeep, trails) = Default::default();
         let shard = Self { resources, owner, instance, streams, state: Mutex::new(state), upkeep, trails, fragmented };
+        shard.distrust_damaged_runs().await;
         shard.replay().await?;
         shard.report_load(&mut shard.state.lock());
         Ok(Arc::new(shard))
@@ -217,7 +221,7 @@ impl Shard {
         answer: Answer,
         mut change: impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let (mut pins, mut last_round) = (Pins::default(), None);
+        let (mut pins, mut last_round, mut rounds) = (Pins::default(), None, 0);
         loop {
             let progress = self.resources.progress.notified();
             let admission = intent.map_or(Admission::Granted, |intent| {
@@ -240,7 +244,9 @@ impl Shard {
                 }
                 Admission::AfterCleaning => {
                     self.state.lock().ensure_open()?;
-                    last_round = Some(Box::pin(self.resources.await_cleaning()).await);
+                    let round = Box::pin(self.resources.await_cleaning()).await;
+                    rounds += 1;
+                    last_round = Some(Rounds { was_stuck: round.was_stuck || rounds >= CLEANING_ROUNDS_MAX, ..round });
                 }
             }
         }
@@ -332,10 +338,18 @@ impl Shard {
         Ok(())
     }
 
+    /// For a shard that does not change while disks come and go.
+    pub(crate) fn follow_copies(&self) {
+        let state = &mut *self.state.lock();
+        if state.load.copies != self.owner.room().copies {
+            self.report_load(state);
+        }
+    }
+
     /// Brings the shard's part of the node's gauges up to date.
     pub(crate) fn report_load(&self, state: &mut State) {
         let (config, room) = (&self.resources.config, self.owner.room());
-        let mut load = Load::default();
+        let mut load = Load { copies: room.copies, ..Load::default() };
         if state.failure.is_none() {
             for recent in [Some(&state.recent), state.frozen.as_deref()].into_iter().flatten() {
                 let replay_bytes = recent.journal_bytes + recent.large_bytes / LARGE_BYTES_PER_REPLAY_BYTE;
@@ -377,12 +391,12 @@ impl State {
     pub fn install(&mut self, manifest: Manifest) {
         self.trees = manifest.trees();
         self.live_bytes = manifest.live_bytes.values().sum();
-        self.named.retain(|_, &mut record| record > manifest.merged_record);
+        self.named.retain(|_, &mut record| record > manifest.merged.record);
         self.manifest = Arc::new(manifest);
     }
 
     /// Whether the base tree has every acknowledged change.
     pub fn is_settled(&self) -> bool {
-        self.manifest.merged_record == self.journal.acknowledged.record
+        self.manifest.merged.record == self.journal.acknowledged.record
     }
 }

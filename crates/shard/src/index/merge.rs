@@ -61,6 +61,13 @@ impl Updates<'_> {
             self.pager.release_pages();
             while !self.has_ended && self.ahead.len() < UPDATES_AHEAD {
                 match self.scan.next(&mut self.pager) {
+                    // Merged, it would erase all that the damaged page might have covered.
+                    Ok(Some((Entry { value: Value::Lost, .. }, _))) => {
+                        return Err(self
+                            .pager
+                            .shard
+                            .fail(Error::Damaged("a recent index page has no good copy".into())));
+                    }
                     Ok(Some((entry, _))) => self.ahead.push_back(entry),
                     Ok(None) => self.has_ended = true,
                     Err(Error::Miss) => Box::pin(self.pager.load_missed()).await,

@@ -28,12 +28,20 @@ impl<K> Weighter<K, Arc<Page>> for PageWeight {
     }
 }
 
+/// Pages may take most of the cache memory, since a page saves more reads than data of its size.
+fn share_for_pages(cache_bytes: u64) -> u64 {
+    cache_bytes - cache_bytes / 8
+}
+
 impl PageCache {
-    /// Pages may take most of the cache memory, since a page saves more reads than data of its size.
     pub fn new(config: &Config) -> Self {
-        let bytes = config.cache_bytes() - config.cache_bytes() / 8;
+        let bytes = share_for_pages(config.cache_bytes());
         let pages = bytes as usize / config.page_bytes;
         Self(Cache::with(pages, bytes, PageWeight, Default::default(), DefaultLifecycle::default()))
+    }
+
+    pub fn resize(&self, cache_bytes: u64) {
+        self.0.set_capacity(share_for_pages(cache_bytes));
     }
 
     pub fn bytes(&self) -> u64 {
@@ -53,10 +61,13 @@ impl PageCache {
     }
 }
 
+/// `None` if the page is lost for good.
+type Loaded = Result<Option<Arc<Page>>, Error>;
+
 /// The pages that one operation has missed or had to load. Keeping those means that trying again always gets further.
 #[derive(Default)]
 pub(crate) struct Pins {
-    loaded: Vec<(Address, Result<Arc<Page>, Error>)>,
+    loaded: Vec<(Address, Loaded)>,
     missed: Vec<Child>,
 }
 
@@ -89,8 +100,7 @@ impl<'a> Pager<'a> {
             .binary_search_by_key(&child.address, |(address, _)| *address)
             .map(|index| &self.pins.loaded[index].1)
         {
-            Ok(Err(Error::Damaged(_))) => Ok(Arc::new(Page::lost(bounds))),
-            Ok(loaded) => loaded.clone(),
+            Ok(loaded) => Ok(loaded.clone()?.unwrap_or_else(|| Arc::new(Page::lost(bounds)))),
             Err(_) => {
                 self.pins.missed.push(child);
                 Err(Error::Miss)
@@ -117,6 +127,17 @@ impl<'a> Pager<'a> {
         }
     }
 
+    /// Brings a whole tree into the cache. Fails unless every page has a good copy.
+    pub async fn load_tree(&mut self, root: Child) -> Result<(), Error> {
+        let (shard, pages) = (self.shard, self.list_pages(root).await?);
+        let mut loads =
+            futures_util::stream::iter(pages).map(|(page, _)| load(shard, page)).buffer_unordered(LOADS_AT_ONCE);
+        while let Some(loaded) = loads.next().await {
+            loaded?.ok_or_else(|| Error::Damaged("an index page has no good copy".into()))?;
+        }
+        Ok(())
+    }
+
     /// Every page of a tree, with the keys that it owns. Leaves are not read.
     pub async fn list_pages(&mut self, root: Child) -> Result<Vec<(Child, Span)>, Error> {
         let (mut pages, mut unvisited) = (Vec::new(), vec![(root, Span::ALL)]);
@@ -134,13 +155,22 @@ impl<'a> Pager<'a> {
     }
 }
 
-async fn load(shard: &Shard, child: Child) -> Result<Arc<Page>, Error> {
+async fn load(shard: &Shard, child: Child) -> Loaded {
     let read = async {
         shard.resources.statistics.lock().page_misses += 1;
-        let extent = shard.owner.extent(child.address.extent)?;
-        let bytes = extent.read(child.address.offset, child.bytes, |bytes| checksum(bytes) == child.checksum).await?;
-        // Without the rest of its sectors.
-        Ok(Arc::new(Page::parse(Bytes::copy_from_slice(&bytes))?))
+        let is_right = |bytes: &[u8]| checksum(bytes) == child.checksum;
+        let read =
+            async { shard.owner.extent(child.address.extent)?.read(child.address.offset, child.bytes, is_right).await };
+        match read.await {
+            // Without the rest of its sectors.
+            Ok(bytes) => Page::parse(Bytes::copy_from_slice(&bytes)).map(Arc::new).map_err(Some),
+            Err(weft_fabric::Error::Damaged(_)) => Err(None),
+            Err(weft_fabric::Error::Unreadable(_)) if shard.has_given_up_on_unreadable_pages() => Err(None),
+            Err(error) => Err(Some(error.into())),
+        }
     };
-    shard.resources.pages.0.get_or_insert_async(&(shard.instance, child.address), read).await
+    match shard.resources.pages.0.get_or_insert_async(&(shard.instance, child.address), read).await {
+        Ok(page) => Ok(Some(page)),
+        Err(error) => error.map_or(Ok(None), Err),
+    }
 }
