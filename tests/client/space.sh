@@ -115,7 +115,7 @@ one_damaged_copy_is_repaired_and_two_give_an_io_error() {
     on a read_beside_a_lost_block
     on a read_damaged_files
     stop_node
-    refused '' "$WEFT" check
+    refused 'is damaged; bring back' "$WEFT" check
 }
 
 prepare boot a

@@ -61,6 +61,9 @@ fn main() -> Result<()> {
 fn test() -> Result<()> {
     let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
     ensure!(is_root()? || !in_ci, "CI may skip nothing, and the tests with a real Linux client need root");
+    if is_root()? {
+        install_packages("build-essential gzip iproute2 mount tar util-linux")?;
+    }
     cargo("test --workspace --locked --no-fail-fast").run()?;
     if is_root()? {
         return client::run(Vec::new());
@@ -70,7 +73,7 @@ fn test() -> Result<()> {
 }
 
 fn lint() -> Result<()> {
-    install_packages("shellcheck")?;
+    install_packages("build-essential git shellcheck")?;
     if cargo("clippy --version").read().and(cargo("fmt --version").read()).is_err() {
         command("rustup component add clippy rustfmt").run()?;
     }
@@ -78,7 +81,9 @@ fn lint() -> Result<()> {
     command("shellcheck --external-sources --source-path=SCRIPTDIR").args(scripts.lines()).run()?;
     for manifest in ["Cargo.toml", "fuzz/Cargo.toml"] {
         cargo("fmt --all --check --manifest-path").arg(manifest).run()?;
-        cargo("clippy --workspace --all-targets --manifest-path").args([manifest, "--", "--deny", "warnings"]).run()?;
+        cargo("clippy --locked --workspace --all-targets --manifest-path")
+            .args([manifest, "--", "--deny", "warnings"])
+            .run()?;
     }
     Ok(())
 }

@@ -10,9 +10,9 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use weft_node::{Error, Node, Service, ShareChange, ShareInfo, ShareName};
+use weft_node::{Error, Node, Service, ShareChange, ShareInfo, ShareName, TOKEN_NAME};
 
-use crate::token::{TOKEN_NAME, Token};
+use crate::token::Token;
 use crate::{BODY_BYTES_MAX, Failure, PREFIX, REQUEST_TIMEOUT, Status};
 
 type Shared = State<Arc<Node>>;

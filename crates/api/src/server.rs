@@ -11,10 +11,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use weft_node::{DataDirectory, Error, Node, Port, Service, Sockets, accept};
+use weft_node::{DataDirectory, Error, Node, Port, SOCKET_NAME, Service, Sockets, TOKEN_NAME, accept};
 
-use crate::socket::{self, SOCKET_NAME};
-use crate::token::{TOKEN_NAME, Token};
+use crate::socket;
+use crate::token::Token;
 use crate::{CONNECTIONS_MAX, HEADER_BYTES_MAX, REQUEST_TIMEOUT, routes};
 
 pub struct Api {

@@ -7,10 +7,9 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
+use weft_node::SOCKET_NAME;
 
 use crate::CONNECTIONS_MAX;
-
-pub const SOCKET_NAME: &str = "api.sock";
 
 /// A socket's address holds 107 bytes, so it goes through a descriptor of the directory, valid while that is open.
 fn address(directory: &Path) -> io::Result<(OwnedFd, String)> {

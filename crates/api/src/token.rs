@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
 use subtle::ConstantTimeEq;
+use weft_node::TOKEN_NAME;
 
-pub const TOKEN_NAME: &str = "token";
 /// A file that holds less was cut short by a crash.
 const TOKEN_BYTES_MIN: usize = 32;
 
@@ -19,6 +19,10 @@ impl Token {
     /// Makes one if the file is missing.
     pub fn load(directory: &Path) -> io::Result<Self> {
         let path = directory.join(TOKEN_NAME);
+        let user = rustix::process::geteuid().as_raw();
+        if path.symlink_metadata().is_ok_and(|file| !file.is_file() || file.uid() != user || file.mode() & 0o077 != 0) {
+            return Err(io::Error::other("it is not a file that only this user can use; delete it to get a new token"));
+        }
         match fs::read(&path) {
             Ok(stored)
                 if stored.trim_ascii().len() >= TOKEN_BYTES_MIN

@@ -36,7 +36,7 @@ const CONNECTIONS_MAX: u64 = 16;
 pub struct Args {
     #[arg(ignore_case = true)]
     profile: Profile,
-    /// nfs://HOST[:PORT]/PATH[?mountport=PORT]; the portmapper is asked for ports that are not given
+    /// HOST:/PATH or nfs://HOST[:PORT]/PATH[?mountport=PORT]; the portmapper is asked for ports that are not given
     target: Target,
     /// How long to time each case
     #[arg(long, default_value = "5", value_parser = parse_seconds)]
@@ -44,8 +44,8 @@ pub struct Args {
     /// Time this many operations instead (for small-files, files)
     #[arg(long, conflicts_with = "seconds", value_parser = value_parser!(u64).range(1..))]
     operations: Option<u64>,
-    /// Size of the data file, rounded down to whole MiB
-    #[arg(long, default_value = "1GiB", value_parser = parse_size)]
+    /// Size of the data file, rounded up to whole MiB
+    #[arg(long, default_value = "1GiB", value_parser = file_size)]
     size: u64,
     /// How many files many-files makes
     #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(100..=FILES_MAX))]
@@ -69,10 +69,10 @@ fn parse_seconds(text: &str) -> Result<Duration> {
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).context("give a number above zero")
 }
 
-fn parse_size(text: &str) -> Result<u64> {
-    let ByteSize(bytes) = text.trim().parse().map_err(anyhow::Error::msg)?;
-    ensure!((MIB..=FILE_BYTES_MAX).contains(&bytes), "give a size from 1MiB to {}", ByteSize(FILE_BYTES_MAX));
-    Ok(bytes - bytes % MIB)
+fn file_size(text: &str) -> Result<u64> {
+    let bytes = weft_node::parse_size(text)?;
+    ensure!(bytes <= FILE_BYTES_MAX, "give a size up to {}", ByteSize(FILE_BYTES_MAX));
+    Ok(bytes.next_multiple_of(MIB))
 }
 
 /// Succeeds when the run completes, whatever its score.

@@ -7,7 +7,7 @@ pub mod record;
 
 use futures_util::future::LocalBoxFuture;
 
-pub use embedded::Embedded;
+pub use embedded::{Condition, Embedded};
 
 /// etcd's default limits, which every coordinator enforces so that a single node meets them first.
 pub const TRANSACTION_OPERATIONS_MAX: usize = 128;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use futures_util::future::join_all;
@@ -13,7 +13,7 @@ use weft_coordinator::{
     Coordinator, Embedded, Entry, Error, TRANSACTION_BYTES_MAX, TRANSACTION_OPERATIONS_MAX, Transaction,
 };
 
-const FILES: [&str; 2] = ["coordinator-1.redb", "coordinator-2.redb"];
+const FILES: [&str; 2] = ["coordinator-0000000000000007-1.redb", "coordinator-0000000000000007-2.redb"];
 const PAGE_BYTES: usize = 4096;
 /// The part of redb's first page that it uses.
 const HEADER_BYTES: usize = 320;
@@ -44,8 +44,14 @@ fn fill(coordinator: &Embedded, keys: usize) -> Vec<Entry> {
     })
 }
 
+fn files(directory: &Path) -> Vec<PathBuf> {
+    let mut files: Vec<_> = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.sort();
+    files
+}
+
 fn contents(directory: &Path) -> [Vec<u8>; 2] {
-    FILES.map(|name| fs::read(directory.join(name)).unwrap())
+    [0, 1].map(|index| fs::read(&files(directory)[index]).unwrap())
 }
 
 fn restore(contents: &[Vec<u8>; 2]) -> TempDir {
@@ -164,8 +170,8 @@ fn rot_while_it_runs_is_repaired_from_the_other_file() {
     let coordinator = Embedded::open(directory.path()).unwrap();
     // More than the cache holds.
     let mut expected = fill(&coordinator, 40_000);
-    for name in FILES {
-        let file = File::options().write(true).open(directory.path().join(name)).unwrap();
+    for path in files(directory.path()) {
+        let file = File::options().write(true).open(path).unwrap();
         for offset in (0..file.metadata().unwrap().len()).step_by(PAGE_BYTES).skip(1) {
             file.write_all_at(b"rot", offset + 2).unwrap();
         }
@@ -174,21 +180,53 @@ fn rot_while_it_runs_is_repaired_from_the_other_file() {
                 run(coordinator.commit(Transaction::default().put(&entry.key, entry.value.clone()))).unwrap();
         }
         assert!(run(coordinator.list("")).unwrap() == expected);
-        assert_eq!(run(coordinator.warning()), None);
+        assert!(run(coordinator.condition()).warnings.is_empty());
     }
+}
+
+#[test]
+fn a_file_moves_to_another_device_and_either_device_can_go_while_it_runs() {
+    for lost in 0..2 {
+        let places = [tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), directory()];
+        let [data, disk] = [0, 1].map(|index| places[index].path().to_owned());
+        let coordinator = Embedded::open(&data).unwrap();
+        run(coordinator.spread(vec![data.clone(), disk.clone()])).unwrap();
+        assert_eq!([files(&data).len(), files(&disk).len(), run(coordinator.condition()).devices], [1, 1, 2]);
+        fs::remove_dir_all(&places[lost]).unwrap();
+        let (expected, condition) = (fill(&coordinator, 10), run(coordinator.condition()));
+        assert_eq!((condition.devices, condition.warnings.len()), (1, 1));
+        drop(coordinator);
+        assert_eq!(entries(Embedded::find(&data, vec![disk], false)).unwrap(), expected);
+    }
+}
+
+#[test]
+fn another_pools_file_is_neither_adopted_nor_touched_even_if_ours_are_damaged() {
+    let (ours, theirs, new) = (directory(), directory(), directory());
+    let expected = fill(&Embedded::open(ours.path()).unwrap(), 1);
+    fill(&Embedded::open(theirs.path()).unwrap(), 500);
+    let (before, disks) = (contents(theirs.path()), vec![ours.path().to_owned(), theirs.path().to_owned()]);
+    let coordinator = Embedded::find(ours.path(), disks.clone(), false).unwrap();
+    run(coordinator.spread(disks.clone())).unwrap();
+    assert!(entries(Embedded::open(ours.path())).unwrap_err().to_string().contains("another process"));
+    assert_eq!(entries(Ok(coordinator)).unwrap(), expected);
+    files(ours.path()).iter().for_each(|path| fs::write(path, "rot").unwrap());
+    assert!(matches!(Embedded::find(ours.path(), disks.clone(), false), Err(Error::Damaged(_))));
+    assert!(entries(Embedded::find(new.path(), disks, false)).unwrap_err().to_string().contains("several pools"));
+    assert!(contents(theirs.path()) == before && files(new.path()).is_empty());
 }
 
 #[test]
 fn reading_only_reports_a_bad_file_and_changes_nothing() {
     let directory = directory();
-    assert!(Embedded::open_read_only(directory.path()).is_err() && !Embedded::exists(directory.path()));
+    assert!(Embedded::find(directory.path(), vec![], true).is_err() && !Embedded::exists(directory.path()));
     let coordinator = Embedded::open(directory.path()).unwrap();
     let expected = fill(&coordinator, 10);
     let mut damaged = contents(directory.path());
     damaged[0][0] ^= 1;
     let copy = restore(&damaged);
-    let reader = Embedded::open_read_only(copy.path()).unwrap();
-    assert!(run(reader.warning()).unwrap().contains(FILES[0]));
+    let reader = Embedded::find(copy.path(), vec![], true).unwrap();
+    assert!(run(reader.condition()).warnings[0].contains(FILES[0]));
     assert!(run(reader.commit(put("a", "b"))).is_err());
     assert_eq!(entries(Ok(reader)).unwrap(), expected);
     assert!(contents(copy.path()) == damaged);
@@ -197,8 +235,8 @@ fn reading_only_reports_a_bad_file_and_changes_nothing() {
 #[test]
 fn a_file_of_a_newer_release_is_refused_and_kept() {
     let directory = directory();
-    drop(Embedded::open(directory.path()).unwrap());
-    let database = redb::Database::open(directory.path().join(FILES[1])).unwrap();
+    fill(&Embedded::open(directory.path()).unwrap(), 1);
+    let database = redb::Database::open(&files(directory.path())[1]).unwrap();
     let write = database.begin_write().unwrap();
     write.open_table(redb::TableDefinition::<(), &[u8]>::new("header")).unwrap().insert((), &[2, 0][..]).unwrap();
     write.commit().unwrap();
@@ -213,8 +251,8 @@ fn the_files_are_small_and_have_room_to_double() {
     let directory = directory();
     let coordinator = Embedded::open(directory.path()).unwrap();
     fill(&coordinator, 2000);
-    for name in FILES {
-        let file = fs::metadata(directory.path().join(name)).unwrap();
+    for path in files(directory.path()) {
+        let file = fs::metadata(path).unwrap();
         assert!((2 * file.len()..3 << 20).contains(&(file.blocks() * 512)), "{file:?}");
     }
 }

@@ -1,6 +1,6 @@
 //! The real disk, through io_uring and through the thread pool.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 
 use bytes::{BufMut, Bytes};
 use futures_util::FutureExt;
@@ -21,7 +21,8 @@ fn in_both_modes(test: impl AsyncFn(&Directory)) {
         let disk = Directory::open(directory.path(), mode).unwrap();
         if disk.mode() != mode {
             assert!(std::env::var_os("CI").is_none(), "CI must be able to use io_uring and direct I/O");
-            eprintln!("left out: io_uring, which is unavailable here");
+            // The test harness would swallow `eprintln!`.
+            let _ = writeln!(std::io::stderr(), "left out: io_uring, which is unavailable here");
         }
         weft_runtime::block_on(test(&disk)).unwrap();
     }

@@ -70,6 +70,7 @@ impl Fs {
             return Err(Error::Stale);
         }
         let data = (count > 0).then(|| Prepared::new(Space::Data.key(inode, offset), bytes));
+        let request = request.map(|request| request.of_write(data.as_ref().map_or(0, Prepared::fingerprint)));
         let apply = |txn: &mut Transaction, stamp: Stamp| {
             let before = Inode::load(txn, inode)?;
             let file = before.file()?;

@@ -14,7 +14,7 @@ use crate::layout::{self, OFFSET_END, Root, Space, Superblock, Totals};
 use crate::limits::{NAME_CHARGE_BYTES, STEP_ITEMS};
 use crate::retry::{Remembered, Retries};
 use crate::setattr::Counting;
-use crate::{Attributes, ROOT, Request};
+use crate::{Attributes, ROOT, Request, RetryMemory};
 
 /// Anyone may put files in a new share, and only their owners may remove them.
 const ROOT_MODE: u32 = 0o1777;
@@ -34,7 +34,7 @@ pub struct Fs {
 /// What `df` shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
-    /// The quota, or else the pool divided by the share's copies.
+    /// The quota as far as the pool has room for it, or else the pool divided by the share's copies.
     pub total_bytes: u64,
     pub free_bytes: u64,
     /// What this share has used of its quota.
@@ -48,6 +48,11 @@ impl Fs {
     ///
     /// At most one may be in use on a shard. It starts a task on the calling core, which ends after it is dropped.
     pub async fn open(shard: Arc<Shard>) -> Result<Arc<Self>> {
+        Self::open_within(shard, Arc::default()).await
+    }
+
+    /// As [`Fs::open`], beside other shares.
+    pub async fn open_within(shard: Arc<Shard>, memory: Arc<RetryMemory>) -> Result<Arc<Self>> {
         let stored = shard.read(|view| view.get(Root::Superblock.key()).map(|item| item.map(|item| item.to_vec())));
         let Superblock { hash_key } = match stored.await? {
             Some(item) => Superblock::decode(&item)?,
@@ -72,7 +77,7 @@ impl Fs {
             }
             loaded => loaded?,
         }
-        fs.retries = Retries::restore(remembered, fs.shard.world().monotonic()).into();
+        fs.retries = Retries::restore(remembered, fs.shard.world().monotonic(), memory).into();
         let fs = Arc::new(fs);
         fs.shard.world().spawn(Box::pin(sweep(Arc::downgrade(&fs))));
         Ok(fs)
@@ -117,8 +122,9 @@ impl Fs {
         let totals = self.view(Totals::load).await?;
         let (pool, used_bytes) = (self.shard.space(), totals.charged_bytes());
         let quota_bytes = self.quota_bytes.load(Ordering::Relaxed);
-        let total_bytes = if quota_bytes == u64::MAX { pool.total_bytes } else { quota_bytes };
         let free_bytes = pool.total_bytes.saturating_sub(pool.used_bytes).min(quota_bytes.saturating_sub(used_bytes));
+        let total_bytes =
+            if quota_bytes == u64::MAX { pool.total_bytes } else { quota_bytes.min(used_bytes + free_bytes) };
         Ok(Usage {
             total_bytes,
             free_bytes,

@@ -31,7 +31,7 @@ pub use limits::*;
 pub use listing::{Listed, Listing, Page};
 pub use names::{CreateMode, Created, Found, Special};
 pub use permission::{Caller, NOBODY, Permissions};
-pub use retry::Request;
+pub use retry::{Request, RetryMemory};
 pub use share::{Refusal, Settings, Share, Shares};
 
 /// The inode number of every share's top directory.

@@ -19,8 +19,11 @@ pub const DEPTH_MAX: usize = 2048;
 pub const PAGE_ENTRIES_MAX: usize = 512;
 /// What each name adds to a share's use, so that a quota also bounds empty files and hard links.
 pub const NAME_CHARGE_BYTES: u64 = 512;
-/// Requests that a share remembers. A client has far fewer in flight, and only those are ever sent again.
+/// Requests that a share remembers. One whose reply was lost must outlast all that its client sends until the retry,
+/// perhaps on other connections, so at full speed this count and not the lifetime ends its protection.
 pub const RETRIES_MAX: usize = 65_536;
+/// What it may remember even when other shares have taken the node's memory for that: 16 full connections.
+pub const RETRIES_MIN: usize = 4096;
 /// How long it remembers one, counted in uptime, since a client cannot retry while the server is down.
 pub const RETRY_LIFETIME: Duration = Duration::from_secs(600);
 

@@ -2,9 +2,12 @@
 //!
 //! Each has a numbered slot in the index, written in the transaction of its change; this table mirrors those slots.
 //! When it is full, the client that has most loses its oldest, so a busy client cannot push out a quiet one.
+//! A client's writes count as a client of their own, since they come far faster than its other changes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use foldhash::fast::RandomState;
@@ -12,7 +15,7 @@ use hashbrown::HashTable;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::limits::{RETRIES_MAX, RETRY_LIFETIME};
+use crate::limits::{RETRIES_MAX, RETRIES_MIN, RETRY_LIFETIME};
 
 /// The same for a request and its retries, across connections and restarts, and different for all others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,6 +26,33 @@ pub struct Request {
     /// A hash of its number and arguments.
     #[serde(with = "postcard::fixint::le")]
     pub hash: u64,
+}
+
+impl Request {
+    /// For a write, whose `hash` need not cover its payload.
+    pub(crate) fn of_write(self, fingerprint: u64) -> Self {
+        Self { client: !self.client, hash: self.hash ^ fingerprint }
+    }
+}
+
+/// What the tables of a node's shares may hold together.
+pub struct RetryMemory {
+    slots: AtomicUsize,
+    slots_max: usize,
+}
+
+impl RetryMemory {
+    pub fn new(bytes: u64) -> Self {
+        /// With its places in the hash table and in a queue.
+        const SLOT_BYTES: usize = size_of::<Slot>() + 16;
+        Self { slots: AtomicUsize::new(0), slots_max: bytes as usize / SLOT_BYTES }
+    }
+}
+
+impl Default for RetryMemory {
+    fn default() -> Self {
+        Self::new(u64::MAX)
+    }
 }
 
 /// The item in a slot.
@@ -56,16 +86,25 @@ pub(crate) struct Retries {
     /// Each queue's length and client.
     lengths: BTreeSet<(usize, u64)>,
     next_order: u64,
+    memory: Arc<RetryMemory>,
+}
+
+impl Drop for Retries {
+    fn drop(&mut self) {
+        self.memory.slots.fetch_sub(self.used.len(), Relaxed);
+    }
 }
 
 impl Retries {
     /// From the stored items. Each starts a new lifetime.
-    pub fn restore(mut items: Vec<(u64, Remembered)>, uptime: Duration) -> Self {
+    pub fn restore(mut items: Vec<(u64, Remembered)>, uptime: Duration, memory: Arc<RetryMemory>) -> Self {
         let mut retries = Self::default();
+        retries.memory = memory;
         items.sort_unstable_by_key(|(_, item)| item.order);
         for (slot, item) in items {
             if slot < RETRIES_MAX as u64 && retries.result(item.request).is_none() {
                 retries.push(slot as u32, item, uptime);
+                retries.memory.slots.fetch_add(1, Relaxed);
             }
         }
         retries.collect_free();
@@ -86,7 +125,9 @@ impl Retries {
         uptime: Duration,
         store: impl FnOnce(u64, &Remembered) -> Result<()>,
     ) -> Result<()> {
-        let victim = self.lengths.last().filter(|_| self.used.len() == RETRIES_MAX).map(|&(_, client)| client);
+        let has_memory = self.memory.slots.load(Relaxed) < self.memory.slots_max;
+        let is_full = self.used.len() >= if has_memory { RETRIES_MAX } else { RETRIES_MIN };
+        let victim = self.lengths.last().filter(|_| is_full).map(|&(_, client)| client);
         let slot = match victim {
             Some(client) => self.queues[&client][0],
             None => self.free.last().copied().unwrap_or(self.slots.len() as u32),
@@ -95,7 +136,10 @@ impl Retries {
         store(slot.into(), &item)?;
         match victim {
             Some(client) => self.pop(client),
-            None => drop(self.free.pop()),
+            None => {
+                self.free.pop();
+                self.memory.slots.fetch_add(1, Relaxed);
+            }
         }
         self.push(slot, item, uptime);
         Ok(())
@@ -118,6 +162,7 @@ impl Retries {
         let mut expired: Vec<_> = self.expired(uptime).take(count_max).collect();
         expired.sort_unstable();
         expired.iter().for_each(|&(_, client)| self.pop(client));
+        self.memory.slots.fetch_sub(expired.len(), Relaxed);
         self.collect_free();
         expired.into_iter().map(|(slot, _)| slot.into()).collect()
     }
@@ -186,7 +231,7 @@ mod tests {
         }
 
         fn restart(&mut self) {
-            self.0 = Retries::restore(self.1.clone().into_iter().collect(), Duration::ZERO);
+            self.0 = Retries::restore(self.1.clone().into_iter().collect(), Duration::ZERO, self.0.memory.clone());
         }
 
         fn knows(&self, client: u64, hash: u64) -> bool {
@@ -203,6 +248,30 @@ mod tests {
         table.remember(3, 0..5, Duration::ZERO);
         assert!(table.knows(1, 0) && table.knows(3, 0) && table.knows(2, 115) && !table.knows(2, 114));
         assert_eq!(table.1.len(), RETRIES_MAX);
+    }
+
+    #[test]
+    fn writes_push_out_only_writes() {
+        let mut table = Mirrored::default();
+        table.remember(1, 0..10, Duration::ZERO);
+        table.remember(Request { client: 1, hash: 0 }.of_write(0).client, 0..2 * RETRIES_MAX as u64, Duration::ZERO);
+        assert!(table.knows(1, 0));
+    }
+
+    #[test]
+    fn tables_share_their_memory_down_to_a_minimum_and_give_it_back() {
+        let memory = Arc::new(RetryMemory { slots: AtomicUsize::new(0), slots_max: 10_000 });
+        let filled = || {
+            let mut table = Mirrored(Retries::restore(Vec::new(), Duration::ZERO, memory.clone()), BTreeMap::new());
+            table.remember(1, 0..20_000, Duration::ZERO);
+            table.restart();
+            table
+        };
+        let (first, mut second) = (filled(), filled());
+        assert_eq!([first.1.len(), second.1.len()], [10_000, RETRIES_MIN]);
+        drop(first);
+        second.0.expire(RETRY_LIFETIME * 2, RETRIES_MAX);
+        assert_eq!(filled().1.len(), 10_000);
     }
 
     #[test]

@@ -102,38 +102,42 @@ impl Share {
 /// The shares that a node serves now.
 #[derive(Default)]
 pub struct Shares {
-    /// `None` for a share that exists but is not open.
-    by_id: RwLock<BTreeMap<u64, Option<Arc<Share>>>>,
+    /// Of a share that exists but is not open, only the name.
+    by_id: RwLock<BTreeMap<u64, Result<Arc<Share>, String>>>,
 }
 
 impl Shares {
     /// Replaces a share with the same id.
     pub fn insert(&self, share: Arc<Share>) {
-        self.by_id.write().insert(share.id, Some(share));
+        self.by_id.write().insert(share.id, Ok(share));
     }
 
     /// Notes a share that exists but cannot be served now, and takes it out of service if it was in.
-    pub fn expect(&self, id: u64) {
-        self.by_id.write().insert(id, None);
+    pub fn expect(&self, id: u64, name: String) {
+        self.by_id.write().insert(id, Err(name));
     }
 
     pub fn remove(&self, id: u64) -> Option<Arc<Share>> {
-        self.by_id.write().remove(&id).flatten()
+        self.by_id.write().remove(&id)?.ok()
     }
 
     pub fn by_id(&self, id: u64) -> Option<Arc<Share>> {
-        self.by_id.read().get(&id)?.clone()
+        self.by_id.read().get(&id)?.as_ref().ok().cloned()
     }
 
-    pub fn by_name(&self, name: &str) -> Option<Arc<Share>> {
-        self.by_id.read().values().flatten().find(|share| share.name == name).cloned()
+    /// In any case.
+    pub fn by_name(&self, wanted: impl AsRef<[u8]>) -> Result<Arc<Share>, Error> {
+        let is_wanted = |name: &String| name.as_bytes().eq_ignore_ascii_case(wanted.as_ref());
+        let shares = self.by_id.read();
+        let found = shares.values().find(|share| share.as_ref().map_or_else(is_wanted, |share| is_wanted(&share.name)));
+        found.ok_or(Error::NotFound)?.clone().map_err(|_| not_open())
     }
 
     /// Clients wait for a share that is expected. One that is told that its handles are stale never recovers.
     pub fn by_handle(&self, handle: &Handle) -> Result<Arc<Share>, Error> {
         match self.by_id.read().get(&handle.share) {
-            Some(Some(share)) if share.handle(handle.inode) == *handle => Ok(share.clone()),
-            Some(None) => Err(Error::Unavailable("it is not open".into())),
+            Some(Ok(share)) if share.handle(handle.inode) == *handle => Ok(share.clone()),
+            Some(Err(_)) => Err(not_open()),
             _ => Err(Error::Stale),
         }
     }
@@ -144,4 +148,8 @@ impl Shares {
         shares.sort_by(|left, right| left.name.cmp(&right.name));
         shares
     }
+}
+
+fn not_open() -> Error {
+    Error::Unavailable("it is not open".into())
 }

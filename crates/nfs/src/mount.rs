@@ -55,7 +55,7 @@ impl Mounts {
 
     async fn mount(&self, link: &Link, Mount { path }: Mount) -> Result<MountOk, Status> {
         let mut names = names(&path);
-        let share = names.next().and_then(|name| self.share(name)).ok_or(Status::NoEnt)?;
+        let share = self.shares.by_name(names.next().ok_or(Status::NoEnt)?).map_err(status)?;
         // The one who mounts is not the one who will use the directory, so the path is followed as root.
         let root = Caller::new(0, 0);
         share.admit(link.peer, &mut root.clone()).map_err(|_| Status::Access)?;
@@ -66,10 +66,6 @@ impl Mounts {
         }
         self.note(Noted { host: link.peer.ip(), share: share.id, path: tidy(&path) });
         Ok(MountOk { root: handle(&share, inode), auth_flavors: [AUTH_SYS, AUTH_NONE][..].into() })
-    }
-
-    fn share(&self, name: &[u8]) -> Option<Arc<Share>> {
-        self.shares.list().into_iter().find(|share| share.name.as_bytes().eq_ignore_ascii_case(name))
     }
 
     fn note(&self, noted: Noted) {

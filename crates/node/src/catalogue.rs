@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use weft_coordinator::record::Record;
 use weft_coordinator::{Coordinator, Transaction};
 use weft_fabric::{Copies, ShardId};
-use weft_fs::{Fs, Settings, Share, Shares};
+use weft_fs::{Fs, RetryMemory, Settings, Share, Shares};
 
 use crate::limits::{REOPEN_PAUSE_MAX, REOPEN_PAUSE_MIN, SHARE_TIMEOUT, SHARES_MAX};
 use crate::share::{KEY_PREFIX, ShareRecord, Stage};
@@ -36,6 +36,7 @@ pub struct Catalogue {
     pub storage: Storage,
     /// Those that are open.
     pub shares: Arc<Shares>,
+    retry_memory: Arc<RetryMemory>,
     /// By folded name.
     slots: Mutex<BTreeMap<String, Slot>>,
     /// Held through each change. True once the node stops.
@@ -43,15 +44,22 @@ pub struct Catalogue {
 }
 
 pub async fn stored_shares(storage: &Storage) -> Result<Vec<ShareRecord>, Error> {
-    let entries = storage.coordinator.list(KEY_PREFIX).await?;
+    let entries = storage.pool.coordinator.list(KEY_PREFIX).await?;
     Ok(entries.iter().map(|entry| ShareRecord::decode(&entry.value)).collect::<Result<_, _>>()?)
 }
 
 impl Catalogue {
     /// Returns when every share has been tried once. Deletions that were cut short resume in the background.
     pub async fn open(storage: Storage) -> Result<Arc<Self>, Error> {
-        let catalogue = Self { storage, shares: Arc::default(), slots: Mutex::default(), changing: Default::default() };
-        let coordinator = &catalogue.storage.coordinator;
+        let retry_memory = Arc::new(RetryMemory::new(storage.memory.retries_bytes));
+        let catalogue = Self {
+            storage,
+            retry_memory,
+            shares: Arc::default(),
+            slots: Mutex::default(),
+            changing: Default::default(),
+        };
+        let coordinator = &catalogue.storage.pool.coordinator;
         if coordinator.get(STARTED_KEY).await?.is_none() {
             let record = catalogue.new_record("default".parse()?);
             let first = Transaction::default().put(STARTED_KEY, Vec::new()).put(record.key(), record.encode());
@@ -60,7 +68,7 @@ impl Catalogue {
         let mut records = stored_shares(&catalogue.storage).await?;
         records.iter().for_each(|record| catalogue.note(record));
         records.retain(|record| record.stage != Stage::Deleting);
-        records.iter().for_each(|record| catalogue.shares.expect(record.id));
+        records.iter().for_each(|record| catalogue.shares.expect(record.id, record.name.to_string()));
         catalogue.attempt_all(records).await;
         let catalogue = Arc::new(catalogue);
         tokio::task::spawn_local(catalogue.clone().supervise());
@@ -138,7 +146,7 @@ impl Catalogue {
     }
 
     async fn store(&self, record: &ShareRecord) -> Result<(), Error> {
-        self.storage.coordinator.commit(Transaction::default().put(record.key(), record.encode())).await?;
+        self.storage.pool.coordinator.commit(Transaction::default().put(record.key(), record.encode())).await?;
         self.note(record);
         Ok(())
     }
@@ -150,19 +158,19 @@ impl Catalogue {
 
     /// Ends with the share served, or gone.
     async fn advance(&self, record: ShareRecord) -> Result<(), Error> {
-        let Storage { engine, coordinator, .. } = &self.storage;
+        let Storage { engine, pool, .. } = &self.storage;
         let shard = match record.stage {
             Stage::Creating => engine.create(record.shard, record.copies).await?,
             Stage::Live => engine.open(record.shard, record.copies).await?,
             Stage::Deleting => {
                 self.shares.remove(record.id);
                 engine.delete(record.shard).await?;
-                coordinator.commit(Transaction::default().delete(record.key())).await?;
+                pool.coordinator.commit(Transaction::default().delete(record.key())).await?;
                 self.slots.lock().remove(&record.name.folded());
                 return Ok(());
             }
         };
-        let (fs, is_new) = (Fs::open(shard).await?, record.stage == Stage::Creating);
+        let (fs, is_new) = (Fs::open_within(shard, self.retry_memory.clone()).await?, record.stage == Stage::Creating);
         let record = ShareRecord { stage: Stage::Live, ..record };
         describe(&fs, &record).await;
         if is_new {
@@ -210,11 +218,8 @@ impl Catalogue {
 /// Copies the record into the shard, so that the disks alone say what they hold. It must not hold up a share on a
 /// full pool, and the next opening tries again.
 async fn describe(fs: &Fs, record: &ShareRecord) {
-    let description = Some(record.encode());
-    let stored = tokio::time::timeout(SHARE_TIMEOUT, async {
-        if fs.description().await? == description { Ok(()) } else { fs.set_description(&record.encode()).await }
-    });
-    if let Err(error) = stored.await.unwrap_or(Err(weft_fs::Error::Busy)) {
+    let stored = tokio::time::timeout(SHARE_TIMEOUT, fs.set_description(&record.encode())).await;
+    if let Err(error) = stored.unwrap_or(Err(weft_fs::Error::Busy)) {
         tracing::warn!("cannot copy the settings of share {} to its disks: {error}", record.name);
     }
 }

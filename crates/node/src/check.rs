@@ -31,9 +31,11 @@ pub async fn check(
     mode: IoMode,
     memory_bytes: u64,
 ) -> Result<CheckReport, Error> {
-    let storage = Storage::open(directory, disks, mode, Memory::divide(memory_bytes)?, Access::ReadOnly).await?;
+    let path = directory.path().to_owned();
+    let opened = Storage::open(directory, disks, mode, Memory::divide(memory_bytes)?, Access::ReadOnly).await;
+    let storage = opened.map_err(|error| Error::Failed(format!("cannot check {path:?}: {error}")))?;
     let mut report = CheckReport::default();
-    report.warnings.extend(storage.coordinator.warning().await);
+    report.warnings.extend(storage.pool.coordinator.condition().await.warnings);
     report.warnings.extend(disk_warnings(&disk_infos(&storage.pool)));
     // One that a crash left half made or half deleted holds nothing that anybody was promised.
     for record in stored_shares(&storage).await?.iter().filter(|record| record.stage == Stage::Live) {

@@ -7,19 +7,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::fs::OFlags;
 use weft_coordinator::Embedded;
 
-use crate::Error;
 use crate::limits::PREDECESSOR_PATIENCE;
+use crate::{DiskOption, Error};
 
 /// Holds the process id of its holder. The directory's own lock is left to the disk that it may also be.
 const LOCK_NAME: &str = "lock";
+/// The id is padded, so that it always covers the one before.
+const LOCK_BYTES: usize = 11;
+pub const TOKEN_NAME: &str = "token";
+pub const SOCKET_NAME: &str = "api.sock";
 
 /// The lock is held until the last clone is dropped.
 #[derive(Clone)]
 pub struct DataDirectory {
     path: PathBuf,
-    _lock: Arc<File>,
+    _lock: Option<Arc<File>>,
 }
 
 impl DataDirectory {
@@ -27,8 +32,12 @@ impl DataDirectory {
     pub fn create(path: &Path) -> Result<Self, Error> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| make_private(path));
         made.map_err(|error| unusable(path, &error))?;
+        let is_new = !Embedded::exists(path);
+        if is_new {
+            refuse_foreign_files(path)?;
+        }
         let directory = Self::lock(path)?;
-        if !Embedded::exists(path) {
+        if is_new {
             // A power loss must not take the way to the data. One that cannot be read was not made just now.
             for ancestor in directory.path.ancestors().filter_map(|ancestor| File::open(ancestor).ok()) {
                 let _ = ancestor.sync_all();
@@ -37,15 +46,19 @@ impl DataDirectory {
         Ok(directory)
     }
 
-    /// Only a directory in which a node has run.
-    pub fn open(path: &Path) -> Result<Self, Error> {
-        if !Embedded::exists(path) {
-            return Err(Error::NotFound(format!("{path:?} is not a node's data directory; name one with --data")));
+    /// Only a directory in which a node has run. If it is lost, `disks` can stand in for it, under their own locks.
+    pub fn open(path: &Path, disks: &[DiskOption]) -> Result<Self, Error> {
+        if Embedded::exists(path) {
+            Self::lock(path)
+        } else if disks.iter().any(DiskOption::has_coordinator) {
+            Ok(Self { path: std::path::absolute(path).map_err(|error| unusable(path, &error))?, _lock: None })
+        } else {
+            let remedy = "name one with --data or, if it is lost, the disks that are left with --disk";
+            Err(Error::NotFound(format!("{path:?} is not a node's data directory; {remedy}")))
         }
-        Self::lock(path)
     }
 
-    /// Absolute, and without symbolic links.
+    /// Absolute.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -53,11 +66,18 @@ impl DataDirectory {
     fn lock(path: &Path) -> Result<Self, Error> {
         let lock_path = path.join(LOCK_NAME);
         let locked = (|| {
-            let mut lock = File::options().write(true).create(true).truncate(false).mode(0o600).open(&lock_path)?;
+            let flags = OFlags::NOFOLLOW.bits() as i32;
+            let mut lock = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .custom_flags(flags)
+                .open(&lock_path)?;
             outwait_predecessor(|| lock.try_lock().map_err(TryLockError::into))?;
             // Only a courtesy, which must not stop a node on a full file system.
-            let _ = lock.write_all(format!("{:<10}\n", std::process::id()).as_bytes());
-            io::Result::Ok(Self { path: path.canonicalize()?, _lock: lock.into() })
+            let _ = lock.write_all(format!("{:<1$}\n", std::process::id(), LOCK_BYTES - 1).as_bytes());
+            io::Result::Ok(Self { path: path.canonicalize()?, _lock: Some(lock.into()) })
         })();
         locked.map_err(|error| {
             if error.kind() != io::ErrorKind::WouldBlock {
@@ -67,6 +87,20 @@ impl DataDirectory {
             let holder = pid.map_or("another weft process".into(), |pid| format!("another weft process (pid {pid})"));
             Error::Taken(format!("the data directory {path:?} is in use by {holder}; stop it, or give another --data"))
         })
+    }
+}
+
+/// A start that was refused leaves such files too, but then the lock, which comes first, has its exact form.
+fn refuse_foreign_files(path: &Path) -> Result<(), Error> {
+    let lock = path.join(LOCK_NAME);
+    let is_ours = lock.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() == LOCK_BYTES as u64)
+        && fs::read_to_string(lock).is_ok_and(|text| text.ends_with(" \n") && text.trim().parse::<u32>().is_ok());
+    match [LOCK_NAME, TOKEN_NAME, SOCKET_NAME].iter().find(|name| path.join(name).symlink_metadata().is_ok()) {
+        Some(name) if !is_ours => Err(Error::Taken(format!(
+            "{path:?} is not a node's data directory, and a node would overwrite its file {name:?}; \
+             give --data a new directory, or move that file away"
+        ))),
+        _ => Ok(()),
     }
 }
 

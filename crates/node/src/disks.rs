@@ -1,7 +1,7 @@
 //! Which directories are the node's disks.
 //!
 //! The node remembers them, so `--disk` only ever adds a disk or changes its options. A remembered directory is never
-//! made again: if it is gone, its file system may just not be mounted.
+//! made again: if it is gone, its file system may just not be mounted. It is forgotten once no data needs it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,9 +11,9 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use weft_coordinator::record::Record;
-use weft_coordinator::{Coordinator, Transaction};
+use weft_coordinator::{Coordinator, Embedded, Transaction};
 use weft_disk::{Directory, Disk, IoMode};
-use weft_fabric::{Access, Class, DiskConfig, DiskId, DiskState, Fabric};
+use weft_fabric::{Access, Class, DiskConfig, DiskId, DiskState, DiskStatus, Fabric};
 use weft_runtime::World;
 
 use crate::directory::{make_private, outwait_predecessor};
@@ -28,6 +28,12 @@ pub struct DiskOption {
     path: PathBuf,
     class: Class,
     size_bytes: Option<u64>,
+}
+
+impl DiskOption {
+    pub(crate) fn has_coordinator(&self) -> bool {
+        Embedded::exists(&self.path)
+    }
 }
 
 impl FromStr for DiskOption {
@@ -67,6 +73,12 @@ impl Record for Remembered {
     const VERSION: u8 = 1;
 }
 
+impl Remembered {
+    async fn load(coordinator: &Embedded) -> Result<Self, Error> {
+        Ok(coordinator.get(KEY).await?.map(|entry| Self::decode(&entry.value)).transpose()?.unwrap_or_default())
+    }
+}
+
 struct Candidate {
     option: DiskOption,
     /// On this command line.
@@ -75,45 +87,64 @@ struct Candidate {
 }
 
 pub struct Pool {
+    pub coordinator: Arc<Embedded>,
     pub fabric: Arc<Fabric>,
     /// By disk: how it does I/O, or why its directory did not open.
     pub access: Vec<(DiskId, Result<IoMode, String>)>,
+    given: Vec<DiskOption>,
+}
+
+impl Pool {
+    /// Without a missing one that nobody asks for and no data needs.
+    pub fn disks(&self) -> Vec<DiskStatus> {
+        let is_given = |disk: &DiskStatus| self.given.iter().any(|option| option.path == Path::new(&disk.name));
+        let mut disks = self.fabric.disks();
+        disks.retain(|disk| disk.state != DiskState::Missing || disk.is_needed || is_given(disk));
+        disks
+    }
 }
 
 pub async fn open_pool(
     world: &Arc<dyn World>,
-    coordinator: Arc<dyn Coordinator>,
     data: &Path,
     given: &[DiskOption],
     mode: IoMode,
     access: Access,
 ) -> Result<Pool, Error> {
-    let stored = coordinator.get(KEY).await?;
-    let remembered = stored.map(|entry| Remembered::decode(&entry.value)).transpose()?.unwrap_or_default();
-    let mut candidates = open_directories(data, given, &remembered, mode, access)?;
-    let open = |candidates: &[Candidate]| {
+    let mut search = Search::new(data, given, mode, access)?;
+    let mut coordinator = search.open_all().await?;
+    let open = |coordinator: &Arc<Embedded>, candidates: &[Candidate]| {
         let configs = candidates.iter().filter_map(|Candidate { option, opened, .. }| {
             let disk: Arc<dyn Disk> = opened.as_ref().ok()?.clone();
             Some(DiskConfig { disk, class: option.class, size_bytes: option.size_bytes })
         });
         Fabric::open(world.clone(), coordinator.clone(), configs.collect(), access)
     };
-    let fabric = match open(&candidates).await {
+    let fabric = match open(&coordinator, &search.candidates).await {
+        Err(weft_fabric::Error::Refused(reason)) if coordinator.revision().await? == 0 => {
+            let remedy = "if it is lost, give --disk for each disk that is left: one on another device has a copy";
+            return Err(Error::Invalid(format!("{reason} rather than {data:?}, or, {remedy}")));
+        }
         // A disk was copied to a given place, or another pool has taken over a remembered one.
-        Err(weft_fabric::Error::Refused(_)) if !given.is_empty() && candidates.len() > given.len() => {
-            candidates.retain(|candidate| candidate.is_given);
-            open(&candidates).await?
+        Err(weft_fabric::Error::Refused(_)) if !given.is_empty() && search.candidates.len() > given.len() => {
+            drop(coordinator);
+            search.candidates.retain(|candidate| candidate.is_given);
+            coordinator = search.find_coordinator()?;
+            open(&coordinator, &search.candidates).await?
         }
         opened => opened?,
     };
 
-    let (mut now, mut accesses, mut faults) = (Remembered::default(), Vec::new(), Vec::new());
-    for disk in fabric.disks() {
+    let (remembered, Search { given, candidates, .. }) = (Remembered::load(&coordinator).await?, search);
+    let mut pool = Pool { coordinator, fabric, access: Vec::new(), given };
+    let (mut now, mut healthy, mut faults) = (Remembered::default(), Vec::new(), Vec::new());
+    for disk in pool.disks() {
         let before = remembered.0.iter().find(|(id, _)| *id == disk.id).map(|(_, option)| option.clone());
         let candidate = candidates.iter().find(|candidate| candidate.option.path == Path::new(&disk.name));
         let opened = candidate.map(|found| found.opened.as_ref().map(|disk| disk.mode()).map_err(io::Error::to_string));
         let option = match (&disk.state, candidate) {
             (DiskState::Healthy, Some(Candidate { option, .. })) => {
+                healthy.push(option.path.clone());
                 let path = option.path.strip_prefix(data).unwrap_or(&option.path).to_owned();
                 Some(DiskOption { path, ..*option })
             }
@@ -121,18 +152,22 @@ pub async fn open_pool(
         };
         faults.extend(fault(&disk.state, opened.as_ref()).map(|fault| format!("{:?} {fault}", disk.name)));
         now.0.extend(option.map(|option| (disk.id, option)));
-        accesses.extend(opened.map(|opened| (disk.id, opened)));
+        pool.access.extend(opened.map(|opened| (disk.id, opened)));
     }
-    if fabric.places() == 0 {
+    if pool.fabric.places() == 0 {
+        if faults.is_empty() {
+            faults.extend(candidates.iter().map(|candidate| format!("{:?} is missing", candidate.option.path)));
+        }
         let faults = faults.join(", ");
         return Err(Error::Failed(format!(
             "no disk is usable: {faults}; mount them, or say with --disk where they are"
         )));
     }
+    pool.coordinator.spread(healthy).await?;
     if access == Access::ReadWrite && now != remembered {
-        coordinator.commit(Transaction::default().put(KEY, now.encode())).await?;
+        pool.coordinator.commit(Transaction::default().put(KEY, now.encode())).await?;
     }
-    Ok(Pool { fabric, access: accesses })
+    Ok(pool)
 }
 
 /// Completes a sentence that starts with the disk's name.
@@ -146,48 +181,82 @@ pub fn fault(state: &DiskState, opened: Option<&Result<IoMode, String>>) -> Opti
     }
 }
 
-fn open_directories(
-    data: &Path,
-    given: &[DiskOption],
-    remembered: &Remembered,
+/// Finds the disks and the coordinator, each of which says where the other is.
+struct Search<'a> {
+    data: &'a Path,
+    given: Vec<DiskOption>,
     mode: IoMode,
     access: Access,
-) -> Result<Vec<Candidate>, Error> {
-    let mut known = Vec::new();
-    for (_, option) in &remembered.0 {
-        known.push(DiskOption { path: resolve(&data.join(&option.path))?, ..*option });
-    }
-    let mut options: Vec<DiskOption> = Vec::new();
-    for option in given {
-        let path = resolve(&option.path)?;
-        if options.iter().any(|other| other.path == path) {
-            return Err(Error::Invalid(format!("the disk {path:?} is given twice; give each --disk once")));
+    candidates: Vec<Candidate>,
+}
+
+impl<'a> Search<'a> {
+    fn new(data: &'a Path, options: &[DiskOption], mode: IoMode, access: Access) -> Result<Self, Error> {
+        let mut given: Vec<DiskOption> = Vec::new();
+        for option in options {
+            let path = resolve(&option.path)?;
+            if given.iter().any(|other| other.path == path) {
+                return Err(Error::Invalid(format!("the disk {path:?} is given twice; give each --disk once")));
+            }
+            given.push(DiskOption { path, ..*option });
         }
-        options.push(DiskOption { path, ..*option });
-    }
-    for option in &known {
-        if options.iter().all(|other| other.path != option.path) {
-            options.push(option.clone());
-        }
-    }
-    if options.is_empty() {
-        options.push(DiskOption { path: resolve(data)?, class: Class::Fast, size_bytes: None });
+        Ok(Self { data, given, mode, access, candidates: Vec::new() })
     }
 
-    let mut candidates = Vec::new();
-    for (index, option) in options.into_iter().enumerate() {
-        let (path, is_given) = (&option.path, index < given.len());
-        let is_new = known.iter().all(|other| other.path != *path);
-        let may_create = is_new && access == Access::ReadWrite;
+    async fn open_all(&mut self) -> Result<Arc<Embedded>, Error> {
+        for option in self.given.clone().iter().filter(|option| option.has_coordinator()) {
+            self.open(option, false)?;
+        }
+        let coordinator = self.find_coordinator()?;
+        // A disk may hold a newer file, which remembers other disks.
+        let known = loop {
+            let (count, mut known) = (self.candidates.len(), Vec::new());
+            for (_, option) in Remembered::load(&coordinator).await?.0 {
+                let option = DiskOption { path: resolve(&self.data.join(&option.path))?, ..option };
+                self.open(&option, false)?;
+                known.push(option.path);
+            }
+            if self.candidates.len() == count {
+                break known;
+            }
+            coordinator.search(self.locked()).await?;
+        };
+        self.candidates.retain(|candidate| candidate.is_given || known.contains(&candidate.option.path));
+        for option in self.given.clone() {
+            self.open(&option, true)?;
+        }
+        if self.candidates.is_empty() {
+            self.open(&DiskOption { path: resolve(self.data)?, class: Class::Fast, size_bytes: None }, true)?;
+        }
+        Ok(coordinator)
+    }
+
+    fn find_coordinator(&self) -> Result<Arc<Embedded>, Error> {
+        Ok(Arc::new(Embedded::find(self.data, self.locked(), self.access == Access::ReadOnly)?))
+    }
+
+    fn locked(&self) -> Vec<PathBuf> {
+        self.candidates.iter().filter(|found| found.opened.is_ok()).map(|found| found.option.path.clone()).collect()
+    }
+
+    /// Does nothing the second time. Options on the command line replace those that are remembered.
+    fn open(&mut self, option: &DiskOption, is_new: bool) -> Result<(), Error> {
+        let path = &option.path;
+        if self.candidates.iter().any(|candidate| candidate.option.path == *path) {
+            return Ok(());
+        }
+        let given = self.given.iter().find(|given| given.path == *path);
+        let (option, is_given) = (given.unwrap_or(option).clone(), given.is_some());
+        let may_create = is_new && self.access == Access::ReadWrite;
         let present = if may_create { Ok(()) } else { path.metadata().map(drop) };
         let opened = present.and_then(|()| {
             if may_create && path.exists() {
                 make_private(path)?;
             }
-            outwait_predecessor(|| Directory::open(path, mode))
+            outwait_predecessor(|| Directory::open(path, self.mode))
         });
         match &opened {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock && (is_given || given.is_empty()) => {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && (is_given || self.given.is_empty()) => {
                 let remedy = "stop that one, or give another --disk";
                 return Err(Error::Taken(format!("the disk {path:?} is in use by another weft process; {remedy}")));
             }
@@ -195,10 +264,10 @@ fn open_directories(
                 let remedy = "give --disk a directory that you may write to, or a new name inside one";
                 return Err(Error::Invalid(format!("cannot use the disk {path:?}: {error}; {remedy}")));
             }
-            _ => candidates.push(Candidate { option, is_given, opened: opened.map(Arc::new) }),
+            _ => self.candidates.push(Candidate { option, is_given, opened: opened.map(Arc::new) }),
         }
+        Ok(())
     }
-    Ok(candidates)
 }
 
 /// One spelling for each directory, also for one that is not there.

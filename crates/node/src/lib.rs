@@ -17,7 +17,7 @@ mod status;
 mod storage;
 
 pub use check::{CheckReport, check};
-pub use directory::DataDirectory;
+pub use directory::{DataDirectory, SOCKET_NAME, TOKEN_NAME};
 pub use disks::DiskOption;
 pub use error::Error;
 pub use limits::{default_memory_bytes, parse_size};

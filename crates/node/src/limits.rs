@@ -1,10 +1,12 @@
 //! The node's limits and timeouts, with their reasons, and how it divides its memory.
 
+use std::sync::Weak;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use rustix::process::{Resource, Rlimit};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use weft_shard::Engine;
 
 use crate::Error;
 
@@ -26,7 +28,11 @@ const MEMORY_MIN: ByteSize = ByteSize::mb(128);
 const PROCESS_BYTES: u64 = 20 << 20;
 /// Requests in flight; no network fills more than this.
 const NFS_BYTES_MAX: u64 = 512 << 20;
+/// Recent requests: full tables for eighty busy shares.
+const RETRIES_BYTES_MAX: u64 = 256 << 20;
 
+/// How often the resident size is compared with `--memory`.
+const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
 /// How soon a failed share is noticed. Each further attempt to open it waits twice as long, up to the maximum.
 pub const REOPEN_PAUSE_MIN: Duration = Duration::from_secs(1);
 pub const REOPEN_PAUSE_MAX: Duration = Duration::from_secs(16);
@@ -39,7 +45,7 @@ pub const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Reads `10G` and `10GB` as powers of 1000, and `10GiB` as powers of 1024.
 pub fn parse_size(text: &str) -> Result<u64, Error> {
-    match text.parse() {
+    match text.trim().parse() {
         Ok(ByteSize(bytes)) if (1..1 << 63).contains(&bytes) => Ok(bytes),
         Ok(_) => Err(Error::Invalid(format!("{text:?} is out of range; give more than 0 and less than 8 EiB"))),
         Err(_) => Err(Error::Invalid(format!("{text:?} is not a size; write it like 500M, 10GiB or 1.5TB"))),
@@ -63,6 +69,7 @@ fn machine_bytes() -> u64 {
 #[derive(Clone, Copy)]
 pub struct Memory {
     pub nfs_bytes: u64,
+    pub retries_bytes: u64,
     pub engine_bytes: u64,
 }
 
@@ -75,12 +82,25 @@ impl Memory {
         } else if asked > machine {
             tracing::warn!("--memory {asked} is more than the {machine} there is; the kernel may kill the node");
         }
-        let nfs_bytes = (bytes / 8).min(NFS_BYTES_MAX);
-        Ok(Self { nfs_bytes, engine_bytes: bytes - nfs_bytes - PROCESS_BYTES })
+        let (nfs_bytes, retries_bytes) = ((bytes / 8).min(NFS_BYTES_MAX), (bytes / 32).min(RETRIES_BYTES_MAX));
+        Ok(Self { nfs_bytes, retries_bytes, engine_bytes: bytes - nfs_bytes - retries_bytes - PROCESS_BYTES })
     }
 
     pub fn shares_opening(self) -> usize {
         (self.engine_bytes / OPENING_BYTES).min(SHARES_OPENING_MAX) as usize
+    }
+}
+
+/// Has the caches give way while the process holds more than `limit_bytes`.
+pub async fn watch_memory(engine: Weak<Engine>, limit_bytes: u64) {
+    let mut system = System::new().expect("sysinfo supports Linux");
+    let pid = sysinfo::Pid::from_u32(std::process::id());
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    while let Some(engine) = engine.upgrade() {
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
+        engine.yield_memory(system.process(pid).map_or(0, sysinfo::Process::memory) as i64 - limit_bytes as i64);
+        drop(engine);
+        tokio::time::sleep(MEMORY_INTERVAL).await;
     }
 }
 

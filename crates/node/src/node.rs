@@ -12,11 +12,11 @@ use weft_fabric::{Access, Copies};
 use weft_runtime::Core;
 
 use crate::catalogue::{Catalogue, Slot};
-use crate::limits::{Memory, SHARE_TIMEOUT};
+use crate::limits::{Memory, SHARE_TIMEOUT, watch_memory};
 use crate::mounting::reachable;
 use crate::nfs::{Nfs, NfsSockets};
 use crate::share::Stage;
-use crate::status::{disk_infos, disk_warnings, health_warnings, protection};
+use crate::status::{disk_infos, disk_warnings, health_warnings, is_nearly_full, protection, uneven_warning};
 use crate::storage::Storage;
 use crate::{DataDirectory, DiskOption, Error, NfsAccess, Port, ShareChange, ShareInfo, ShareName, Status};
 
@@ -51,6 +51,7 @@ impl Node {
         let started = cores[0].run(move || async move {
             let storage = Storage::open(directory, &disks, io_mode, memory, Access::ReadWrite).await?;
             disk_warnings(&disk_infos(&storage.pool)).for_each(|warning| tracing::warn!("{warning}"));
+            tokio::task::spawn_local(watch_memory(Arc::downgrade(&storage.engine), memory_bytes));
             let catalogue = Catalogue::open(storage).await?;
             let nfs = Nfs::start(sockets, catalogue.shares.clone(), memory.nfs_bytes, &all).await?;
             Ok(Arc::new(Self { cores: all, catalogue, nfs, memory_bytes }))
@@ -141,20 +142,27 @@ impl Node {
     }
 
     async fn gather_status(&self) -> Status {
-        let Storage { world, coordinator, pool, engine, directory, .. } = &self.catalogue.storage;
-        let (shares, disks, health, space) =
+        let Storage { world, pool, engine, directory, .. } = &self.catalogue.storage;
+        let (shares, disks, mut health, space) =
             (self.share_infos().await, disk_infos(pool), pool.fabric.health(), engine.space());
         let mut warnings: Vec<_> = disk_warnings(&disks).chain(health_warnings(&health)).collect();
-        warnings.extend(coordinator.warning().await);
-        if space.used_bytes > space.total_bytes / 10 * 9 {
+        let coordinator = pool.coordinator.condition().await;
+        let is_coordinator_exposed = coordinator.devices <= health.failures_survived;
+        health.failures_survived = health.failures_survived.min(coordinator.devices.saturating_sub(1));
+        warnings.extend(coordinator.warnings);
+        if is_nearly_full(space) {
             warnings.push("the pool is more than 90% full; delete files, or add a disk with --disk".into());
+        } else {
+            let mut served = self.catalogue.shares.list();
+            served.retain(|share| is_nearly_full(share.fs.shard().space()));
+            warnings.extend(served.iter().map(|share| uneven_warning(&share.name, &disks)));
         }
         let unserved =
             |share: &ShareInfo| Some(format!("share {} is not served: {}", share.name, share.problem.as_ref()?));
         warnings.extend(shares.iter().filter_map(unserved));
         Status {
             healthy: warnings.is_empty(),
-            protection: protection(&health, &disks),
+            protection: protection(&health, &disks, is_coordinator_exposed),
             failures_survived: health.failures_survived,
             warnings,
             version: env!("CARGO_PKG_VERSION").into(),

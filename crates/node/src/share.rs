@@ -45,8 +45,9 @@ impl TryFrom<String> for ShareName {
 impl FromStr for ShareName {
     type Err = Error;
 
+    /// Also as it stands in a mount command.
     fn from_str(name: &str) -> Result<Self, Error> {
-        name.to_owned().try_into()
+        name.trim_matches('/').to_owned().try_into()
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use weft_disk::IoMode;
 use weft_fabric::{Class, DiskState, DiskStatus, Health};
+use weft_shard::Space;
 
 use crate::ShareInfo;
 use crate::disks::{Pool, fault};
@@ -99,7 +100,7 @@ pub fn disk_infos(pool: &Pool) -> Vec<DiskInfo> {
             used_bytes: disk.used_bytes,
         }
     };
-    let mut disks: Vec<_> = pool.fabric.disks().into_iter().map(info).collect();
+    let mut disks: Vec<_> = pool.disks().into_iter().map(info).collect();
     disks.sort_by(|left, right| left.path.cmp(&right.path));
     disks
 }
@@ -127,7 +128,22 @@ pub fn health_warnings(health: &Health) -> impl Iterator<Item = String> {
     findings.into_iter().filter(|(count, _)| *count > 0).map(|(count, finding)| format!("{count} {finding}"))
 }
 
-pub fn protection(health: &Health, disks: &[DiskInfo]) -> String {
+pub fn is_nearly_full(space: Space) -> bool {
+    space.used_bytes > space.total_bytes / 10 * 9
+}
+
+/// For a share that is nearly full although the pool is not.
+pub fn uneven_warning(share: &str, disks: &[DiskInfo]) -> String {
+    let working = disks.iter().filter(|disk| disk.problem.is_none());
+    let limit = working.min_by_key(|disk| disk.total_bytes.saturating_sub(disk.used_bytes));
+    format!(
+        "share {share} is more than 90% full, as each copy needs a device of its own and disk {:?} has little room; \
+         delete files, or add a disk with --disk",
+        limit.map_or("", |disk| &disk.path)
+    )
+}
+
+pub fn protection(health: &Health, disks: &[DiskInfo], is_coordinator_exposed: bool) -> String {
     let working_disks = disks.iter().filter(|disk| disk.problem.is_none()).count();
     let but = match (health.failures_survived, health.places) {
         _ if health.lost_extents > 0 => return "some data cannot be read until a missing disk returns".into(),
@@ -135,6 +151,7 @@ pub fn protection(health: &Health, disks: &[DiskInfo]) -> String {
         (count @ 2.., _) => return format!("survives a crash, a power loss and the failure of any {count} disks"),
         (_, ..2) if working_disks > 1 => "all disks are on one device; add one on another with --disk",
         (_, ..2) => "there is one copy; add a disk on another device with --disk",
+        _ if is_coordinator_exposed => "the coordinator is on only one device",
         _ if health.degraded_extents > 0 => "some data is still waiting for its second copy",
         _ => "a share asks for one copy",
     };

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use weft_coordinator::Embedded;
 use weft_disk::IoMode;
 use weft_fabric::Access;
 use weft_runtime::{RealWorld, World};
@@ -14,7 +13,6 @@ use crate::{DataDirectory, DiskOption, Error};
 
 pub struct Storage {
     pub world: Arc<dyn World>,
-    pub coordinator: Arc<Embedded>,
     pub pool: Pool,
     pub engine: Arc<Engine>,
     pub memory: Memory,
@@ -33,12 +31,8 @@ impl Storage {
     ) -> Result<Self, Error> {
         raise_open_files();
         let world: Arc<dyn World> = Arc::new(RealWorld::default());
-        let coordinator = Arc::new(match access {
-            Access::ReadWrite => Embedded::open(directory.path())?,
-            Access::ReadOnly => Embedded::open_read_only(directory.path())?,
-        });
-        let pool = open_pool(&world, coordinator.clone(), directory.path(), disks, mode, access).await?;
+        let pool = open_pool(&world, directory.path(), disks, mode, access).await?;
         let engine = Engine::start(world.clone(), pool.fabric.clone(), Config::for_memory(memory.engine_bytes));
-        Ok(Self { world, coordinator, pool, engine, memory, directory })
+        Ok(Self { world, pool, engine, memory, directory })
     }
 }

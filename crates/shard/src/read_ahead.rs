@@ -11,6 +11,8 @@ use crate::{Error, Key, Shard};
 const TRAILS: usize = 256;
 /// A client's requests overtake each other, so one counts as sequential within this many lengths of the furthest.
 const DISORDER_MAX: u128 = 32;
+/// One of a client's connections may fall further behind still, so a trail that is read ahead outlives a few.
+const STRAYS_MAX: u32 = 8;
 const SEQUENTIAL_READS_MIN: u64 = 4;
 const AHEAD_BYTES_MAX: u64 = 16 << 20;
 /// This much at the start of a sequential read is cached like any other data.
@@ -30,6 +32,8 @@ struct Trail {
     /// The chunks before this are left behind.
     passed: u128,
     read_bytes: u64,
+    /// Reads in a row that were somewhere else.
+    strays: u32,
     /// A reader that finds everything in the cache needs no help.
     has_missed: bool,
 }
@@ -43,7 +47,11 @@ impl Trails {
         // Readers of one large object get different trails while they are in different 4 GiB of it.
         let trail =
             self.0.get_mut(((span.start >> 64) as usize).wrapping_add((span.start >> 32) as usize * 97) % TRAILS)?;
-        if trail.read_bytes == 0 || trail.furthest.abs_diff(span.start) > DISORDER_MAX * (span.end - span.start) {
+        let is_stray = trail.furthest.abs_diff(span.start) > DISORDER_MAX * (span.end - span.start);
+        trail.strays = if is_stray { trail.strays + 1 } else { 0 };
+        if is_stray && trail.requested > 0 && trail.strays <= STRAYS_MAX {
+            return None;
+        } else if is_stray || trail.read_bytes == 0 {
             *trail = Trail { passed: Key(span.start).span(KEPT_BYTES).widened(CHUNK_BYTES).end, ..Trail::default() };
         }
         trail.furthest = trail.furthest.max(span.end);

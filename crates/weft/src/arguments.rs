@@ -1,6 +1,6 @@
 //! The command line. The doc comments here are its help.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
@@ -187,18 +187,21 @@ impl ShareSettings {
     }
 }
 
-/// `None` for `word`, in any case.
-fn unless<T>(word: &str, text: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-    (!text.trim().eq_ignore_ascii_case(word)).then(|| parse(text.trim())).transpose()
+/// `None` for one of `words`, in any case.
+fn unless<T>(words: &[&str], text: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    (!words.contains(&&*text.trim().to_lowercase())).then(|| parse(text.trim())).transpose()
 }
 
 fn address(text: &str) -> Result<IpAddr> {
+    if text.trim().eq_ignore_ascii_case("localhost") {
+        return Ok(Ipv4Addr::LOCALHOST.into());
+    }
     let address = text.trim().trim_start_matches('[').trim_end_matches(']').parse();
     address.context("give an IP address without a port, like 192.168.1.5, 0.0.0.0 or ::")
 }
 
 fn network(text: &str) -> Result<Allowed> {
-    unless("loopback", text, |text| {
+    unless(&["loopback", "localhost"], text, |text| {
         let parts: Vec<_> = text.split('/').map(str::trim).collect();
         // The standard library refuses `010.0.0.1`, which other tools would read as octal.
         let network = address(parts[0]).ok().and_then(|address| match parts[1..] {
@@ -211,9 +214,9 @@ fn network(text: &str) -> Result<Allowed> {
 }
 
 fn quota(text: &str) -> Result<Quota> {
-    unless("none", text, |text| Ok(parse_size(text)?.try_into()?))
+    unless(&["none"], text, |text| Ok(parse_size(text)?.try_into()?))
 }
 
 fn copies(text: &str) -> Result<Copies> {
-    unless("auto", text, |text| text.parse().context("give a small number, or auto"))
+    unless(&["auto"], text, |text| text.parse().context("give a small number, or auto"))
 }

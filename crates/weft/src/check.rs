@@ -9,7 +9,7 @@ use crate::arguments::{Format, Storage};
 use crate::text::{count, size};
 
 pub async fn run(data: &Path, storage: Storage, format: Format) -> Result<()> {
-    let directory = DataDirectory::open(data)?;
+    let directory = DataDirectory::open(data, &storage.disks)?;
     let report = weft_node::check(directory, &storage.disks, storage.io_mode(), storage.memory_bytes()).await?;
     format.print(&report, in_words)?;
     ensure!(

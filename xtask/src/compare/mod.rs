@@ -54,9 +54,14 @@ const CASES: &[Case] = &[
             Row::against("many-files lookup", "a tenth: lookup", 1.0 / 3.0),
             Row::against("many-files create", "a tenth: create", 1.0 / 3.0),
             Row::against("many-files list", "a tenth: list", 1.0 / 3.0),
+            Row::within_seconds("many-files restart", 2.0),
         ],
     ),
-    Case("restart", Scenario::Restart, &[Row::within_seconds("restart", 2.0)]),
+    Case(
+        "restart",
+        Scenario::Restart,
+        &[Row::within_seconds("restart, small writes", 2.0), Row::within_seconds("restart, large writes", 2.0)],
+    ),
 ];
 
 #[derive(clap::Args)]

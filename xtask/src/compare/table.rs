@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::server::Kind;
 use super::trial::{Sample, Usage};
 
-const COLUMNS: [&str; 14] = [
+const COLUMNS: [&str; 13] = [
     "Case",
     "Weft, ops/s",
     "Against",
@@ -16,7 +16,6 @@ const COLUMNS: [&str; 14] = [
     "Weft CPU, µs/op (whole core)",
     "Its CPU",
     "Weft's disk bytes per client byte",
-    "Its disk bytes",
     "p99, ms",
     "Client CPU",
     "Peak memory of limit",
@@ -68,7 +67,7 @@ impl Row {
                 cells[0] = self.label.to_owned();
                 cells[1] = cell(own, |own| format!("{:.2} s", own.seconds));
                 cells[5] = judged(format!("{limit} s"), own.map(|own| own.seconds <= limit));
-                cells[12] = peak;
+                cells[11] = peak;
                 return cells;
             }
         };
@@ -86,7 +85,6 @@ impl Row {
             cell(own, cpu_per_operation),
             cell(other, cpu_per_operation),
             cell(own, disk_traffic),
-            cell(other, disk_traffic),
             judged(
                 cell(p99, |p99| format!("{p99:.2}")),
                 p99.zip(self.p99_milliseconds_max).map(|(p99, max)| p99 < max),

@@ -177,11 +177,14 @@ impl Trial {
         let mut samples = Vec::new();
         for (label, files) in [("a tenth:", self.settings.files / 10), ("many-files", self.settings.files)] {
             let arguments = format!("many-files --files {files} --seconds {}", self.settings.seconds);
-            let results = self.bench(&self.node(None)?.endpoint(), &arguments)?.results;
+            let mut node = self.node(None)?;
+            let results = self.bench(&node.endpoint(), &arguments)?.results;
             let note = format!("{files} files");
             let labelled =
                 |sample: Sample| (format!("{label} {}", sample.case), Sample { note: note.clone(), ..sample });
             samples.extend(results.into_iter().map(labelled));
+            self.bench(&node.endpoint(), "fill")?;
+            samples.push((format!("{label} restart"), self.kill_and_start(&mut node, "sync-write-4k")?));
         }
         Ok(samples)
     }
@@ -189,7 +192,15 @@ impl Trial {
     fn restart(&self) -> Result<Labelled> {
         let mut node = self.node(None)?;
         self.bench(&node.endpoint(), "fill")?;
-        let mut load = self.command(&node.endpoint(), "sync-write-4k --seconds 3600")?.stderr(Stdio::null()).spawn()?;
+        let small = self.kill_and_start(&mut node, "sync-write-4k")?;
+        let large = self.kill_and_start(&mut node, "write-1m")?;
+        Ok(vec![("restart, small writes".to_owned(), small), ("restart, large writes".to_owned(), large)])
+    }
+
+    /// Kills the node under `load`, and times its start.
+    fn kill_and_start(&self, node: &mut Node, load: &str) -> Result<Sample> {
+        let mut load =
+            self.command(&node.endpoint(), &format!("{load} --seconds 3600"))?.stderr(Stdio::null()).spawn()?;
         thread::sleep(Duration::from_secs(self.settings.seconds.into()));
         ensure!(load.try_wait()?.is_none(), "the load ended before the node was killed");
         node.kill()?;
@@ -199,7 +210,7 @@ impl Trial {
         let start = Instant::now();
         node.start_again()?;
         let sample = self.bench(&node.endpoint(), "read-4k-q1 --operations 1")?.sample()?;
-        Ok(vec![(self.case.clone(), Sample { seconds: start.elapsed().as_secs_f64(), ..sample })])
+        Ok(Sample { seconds: start.elapsed().as_secs_f64(), ..sample })
     }
 
     fn weft(&self) -> Result<&Path> {

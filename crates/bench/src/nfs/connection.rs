@@ -18,6 +18,7 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
+use weft_nfs::RECORD_BYTES_MAX;
 use weft_nfs::wire::rpc::{self, Credentials, Procedure};
 use weft_nfs::wire::{Encoder, Frame, Framer};
 
@@ -25,8 +26,6 @@ use super::Error;
 
 /// Holds a connection's share of a deep queue of small replies. The start of a large reply is copied out of it.
 const BATCH_BYTES: usize = 128 << 10;
-/// The largest transfer that we ask for, with room for its headers.
-const RECORD_BYTES_MAX: usize = (1 << 20) + 4096;
 /// A server that answers nothing for a whole period of this length is given up.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(10);

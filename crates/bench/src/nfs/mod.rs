@@ -8,8 +8,10 @@ mod target;
 use std::cell::Cell;
 use std::net::SocketAddr;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use rustix::io::Errno;
+use weft_nfs::TRANSFER_BYTES_MAX;
 pub use weft_nfs::wire::Handle;
 use weft_nfs::wire::nfs3::{self, CreateHow, EntryPlus, Failure, FileType, NewAttributes, Place};
 pub use weft_nfs::wire::nfs3::{Attributes, Stability, Status, Verifier};
@@ -25,12 +27,12 @@ const REMOVALS_IN_FLIGHT: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the server answered {0:?}")]
+    #[error("the server answered: {}", in_words(*.0))]
     Status(Status),
     /// Whether the calls in flight took effect is unknown.
     #[error("the connection failed: {0}")]
     Connection(String),
-    #[error("the server refused the mount ({0:?}): check the path, and that it admits this address and source port")]
+    #[error("the server refused the mount: {}", refusal_in_words(*.0))]
     Mount(mount::Status),
     #[error("no port is known for {0} ({1}): give the ports, as in nfs://HOST:2049/PATH?mountport=2049")]
     NoPort(&'static str, String),
@@ -38,6 +40,40 @@ pub enum Error {
     Reply(#[from] ReplyError),
     #[error("the server broke the protocol: {0}")]
     Protocol(&'static str),
+}
+
+fn in_words(status: Status) -> String {
+    let errno = match status {
+        Status::Perm => Errno::PERM,
+        Status::NoEnt => Errno::NOENT,
+        Status::Io => Errno::IO,
+        Status::Access => Errno::ACCESS,
+        Status::Exist => Errno::EXIST,
+        Status::NotDir => Errno::NOTDIR,
+        Status::IsDir => Errno::ISDIR,
+        Status::Inval => Errno::INVAL,
+        Status::FBig => Errno::FBIG,
+        Status::NoSpc => Errno::NOSPC,
+        Status::RoFs => Errno::ROFS,
+        Status::MLink => Errno::MLINK,
+        Status::NameTooLong => Errno::NAMETOOLONG,
+        Status::NotEmpty => Errno::NOTEMPTY,
+        Status::DQuot => Errno::DQUOT,
+        Status::Stale | Status::BadHandle => Errno::STALE,
+        Status::NotSupp => Errno::OPNOTSUPP,
+        Status::ServerFault => Errno::REMOTEIO,
+        Status::Jukebox => Errno::AGAIN,
+        _ => return format!("an error that no request here should cause ({status:?})"),
+    };
+    errno.to_string()
+}
+
+fn refusal_in_words(status: mount::Status) -> &'static str {
+    match status {
+        mount::Status::Perm | mount::Status::Access => "check that it admits this address and source port",
+        mount::Status::Io | mount::Status::ServerFault => "it cannot serve that path now; see its log",
+        _ => "it exports no such directory; check the path",
+    }
 }
 
 impl<A> From<Failure<A>> for Error {
@@ -50,6 +86,9 @@ pub struct Client {
     connections: Vec<Connection>,
     turn: Cell<usize>,
     root: Handle,
+    /// Of one call.
+    read_bytes_max: u32,
+    write_bytes_max: u32,
 }
 
 /// A directory listing under way.
@@ -75,11 +114,14 @@ impl Client {
         }?;
         let port = find_port(target, target.nfs_port, "NFS", nfs3::PROGRAM).await?;
         let (first, address) = open(target, port, &credentials).await?;
+        let limits = first.call(nfs3::FsInfo { root }).await??;
+        let [read_bytes_max, write_bytes_max] =
+            [limits.reads, limits.writes].map(|limits| limits.bytes_max.clamp(1, TRANSFER_BYTES_MAX as u32));
         let mut connections = vec![first];
         while connections.len() < connection_count {
             connections.push(Connection::open(address, credentials.clone()).await?);
         }
-        Ok(Self { connections, turn: Cell::new(0), root })
+        Ok(Self { connections, turn: Cell::new(0), root, read_bytes_max, write_bytes_max })
     }
 
     pub fn root(&self) -> Handle {
@@ -123,28 +165,51 @@ impl Client {
         }
     }
 
-    /// One READ, which may be short.
+    /// In as many calls as the server needs. Short only at the end of the file.
     pub async fn read(&self, file: &Handle, offset: u64, count: u32) -> Result<Bytes, Error> {
-        Ok(self.call(nfs3::Read { file: *file, offset, count }).await??.data.pop().unwrap_or_default())
+        let mut whole = Vec::new();
+        loop {
+            let (offset, left) = (offset + whole.len() as u64, count - whole.len() as u32);
+            let mut read =
+                self.call(nfs3::Read { file: *file, offset, count: left.min(self.read_bytes_max) }).await??;
+            let part = read.data.pop().unwrap_or_default();
+            if !read.eof && part.len() < left as usize {
+                if part.is_empty() {
+                    return Err(Error::Protocol("a read neither goes on nor ends"));
+                }
+                whole.extend_from_slice(&part);
+            } else {
+                return Ok(if whole.is_empty() { part } else { [&whole, &part[..]].concat().into() });
+            }
+        }
     }
 
-    /// Fails unless the server says that all of `data` is at least as stable as was asked.
+    /// In as many calls as the server needs. Fails unless it says that all is at least as stable as was asked.
     pub async fn write(
         &self,
         file: &Handle,
-        offset: u64,
-        data: Bytes,
+        mut offset: u64,
+        mut data: Bytes,
         stability: Stability,
     ) -> Result<Verifier, Error> {
-        let count = data.len() as u32;
-        let written = self.call(nfs3::Write { file: *file, offset, count, stability, data }).await??;
-        if written.count != count {
-            return Err(Error::Protocol("it took only part of a write"));
+        let mut verifier = None;
+        loop {
+            let count = self.write_bytes_max.min(data.len() as u32);
+            let part = nfs3::Write { file: *file, offset, count, stability, data: data.slice(..count as usize) };
+            let written = self.call(part).await??;
+            if !(count.min(1)..=count).contains(&written.count) {
+                return Err(Error::Protocol("it took none of a write, or more than all"));
+            } else if (written.committed as u8) < stability as u8 {
+                return Err(Error::Protocol("it answered a stable write before making it stable"));
+            }
+            // The first, so that a restart between two parts shows at the commit.
+            let first = *verifier.get_or_insert(written.verifier);
+            data.advance(written.count as usize);
+            offset += u64::from(written.count);
+            if data.is_empty() {
+                return Ok(first);
+            }
         }
-        if (written.committed as u8) < stability as u8 {
-            return Err(Error::Protocol("it answered a stable write before making it stable"));
-        }
-        Ok(written.verifier)
     }
 
     pub async fn commit(&self, file: &Handle) -> Result<Verifier, Error> {

@@ -1,4 +1,4 @@
-//! The address of an export: `nfs://HOST[:PORT]/PATH[?mountport=PORT]`.
+//! The address of an export: `HOST:/PATH` as for `mount`, or `nfs://HOST[:PORT]/PATH[?mountport=PORT]`.
 
 use std::str::FromStr;
 
@@ -15,7 +15,7 @@ pub struct Target {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{0}; a target looks like nfs://HOST[:PORT]/PATH[?mountport=PORT]")]
+#[error("{0}; a target looks like HOST:/PATH or nfs://HOST[:PORT]/PATH[?mountport=PORT]")]
 pub struct BadTarget(&'static str);
 
 impl FromStr for Target {
@@ -23,15 +23,20 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, BadTarget> {
         let port = |text: &str| text.parse().map_err(|_| BadTarget("a port is a number up to 65535"));
-        let url = text.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("nfs"));
-        let (_, rest) = url.ok_or(BadTarget("it does not start with nfs://"))?;
-        let (rest, mount_port) = match rest.split_once('?') {
-            Some((rest, query)) => (rest, Some(query.strip_prefix("mountport=").ok_or(BadTarget("unknown option"))?)),
-            None => (rest, None),
+        let text = text.trim();
+        let (rest, mount_port, is_url) = match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("nfs") => match rest.split_once('?') {
+                Some((rest, query)) => {
+                    (rest, Some(query.strip_prefix("mountport=").ok_or(BadTarget("unknown option"))?), true)
+                }
+                None => (rest, None, true),
+            },
+            Some(_) => return Err(BadTarget("it does not start with nfs://")),
+            None => (text, None, false),
         };
         let (authority, path) = rest.split_at(rest.find('/').ok_or(BadTarget("the path is missing"))?);
         let (host, nfs_port) = match authority.rsplit_once(':') {
-            Some((host, port)) if !authority.ends_with(']') => (host, Some(port)),
+            Some((host, port)) if !authority.ends_with(']') => (host, Some(port).filter(|port| !port.is_empty())),
             _ => (authority, None),
         };
         let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
@@ -44,7 +49,7 @@ impl FromStr for Target {
             host: host.to_owned(),
             nfs_port: nfs_port.map(port).transpose()?,
             mount_port: mount_port.map(port).transpose()?,
-            path: percent_decode_str(path).collect(),
+            path: if is_url { percent_decode_str(path).collect() } else { path.into() },
         })
     }
 }
@@ -58,6 +63,8 @@ mod tests {
         for (text, host, nfs_port, mount_port, path) in [
             ("nfs://filer/a/b", "filer", None, None, "/a/b"),
             (" NFS://10.0.0.1:2050/my%20files?mountport=7 ", "10.0.0.1", Some(2050), Some(7), "/my files"),
+            ("filer:/a%20?b", "filer", None, None, "/a%20?b"),
+            ("[::1]:/a", "::1", None, None, "/a"),
             ("nfs://[::1]/", "::1", None, None, "/"),
             ("nfs://[::1]:9/x", "::1", Some(9), None, "/x"),
         ] {
@@ -69,7 +76,7 @@ mod tests {
     #[test]
     fn a_bad_target_is_told_its_fault() {
         for (text, fault) in [
-            ("filer:/share", "nfs://"),
+            ("smb://filer/share", "nfs://"),
             ("nfs://filer", "path is missing"),
             ("nfs:///share", "host is missing"),
             ("nfs://filer:99999/share", "65535"),

@@ -1,45 +1,58 @@
-//! Two replicas, so that damage to one file loses nothing.
+//! Several replicas, so that neither damage to a file nor the loss of a device loses anything.
 //!
-//! A commit is answered when every file that exists has it. A file that falls behind is removed before the next
-//! answer, so no stale file can ever be the only sound one. This also covers the one bit that redb does not
-//! checksum, which selects the newest commit or the one before: the other file is then newer, and wins.
+//! One is in the data directory and the others on disks, each on a device of its own; with one device, two share a
+//! directory. A commit is answered when every file in use has it. A file that falls behind is removed before the next
+//! answer if its device still allows that. The newest sound file wins, which also covers the one bit that redb does
+//! not checksum, which selects the newest commit or the one before.
 
-use std::fs::{self, File};
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{io, thread};
+use std::{io, iter, thread};
 
+use super::Condition;
+use super::files::{self, directory_of};
 use super::replica::{Outcome, Replica};
 use crate::{Error, Revision, Transaction};
 
-const FILE_NAMES: [&str; 2] = ["coordinator-1.redb", "coordinator-2.redb"];
-/// A file gets its real name only when it is whole.
-const DRAFT_NAME: &str = "coordinator.draft";
+/// As many as the most copies that data can have.
+const DEVICES_MAX: usize = 3;
 
 pub struct Mirror {
-    directory: PathBuf,
+    id: u64,
     read_only: bool,
+    /// Where files are looked for. The first is the data directory.
+    searched: Vec<PathBuf>,
+    /// The disks that may be given a file. Until they are known, no file is replaced or removed.
+    homes: Option<Vec<PathBuf>>,
     /// All at `revision`. Empty after a failure that reopening did not cure.
-    replicas: Vec<Replica>,
+    replicas: Vec<(PathBuf, Replica)>,
     revision: Revision,
-    /// What is wrong with a file that is not in use.
-    pub warning: Option<String>,
-}
-
-pub fn exists(directory: &Path) -> bool {
-    FILE_NAMES.iter().any(|name| directory.join(name).try_exists().unwrap_or(true))
+    /// What is wrong with the files that are not in use.
+    faults: Vec<String>,
 }
 
 impl Mirror {
-    pub fn open(directory: &Path, read_only: bool) -> Result<Self, Error> {
-        let mut mirror =
-            Self { directory: directory.to_owned(), read_only, replicas: Vec::new(), revision: 0, warning: None };
-        if !read_only && !exists(directory) {
-            for name in FILE_NAMES {
-                Replica::create(&directory.join(DRAFT_NAME)).map_err(|error| mirror.unavailable(error))?;
-                mirror.publish_draft(name)?;
-            }
+    pub fn find(directory: &Path, disks: Vec<PathBuf>, read_only: bool) -> Result<Self, Error> {
+        let mut ids = match files::ids(directory) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unavailable(directory, error)),
+            ids => BTreeSet::from_iter(ids.unwrap_or_default()),
+        };
+        let mut remedy = "it holds the coordinators of several pools; move the others' files away";
+        if ids.is_empty() {
+            ids.extend(disks.iter().flat_map(|disk| files::ids(disk).unwrap_or_default()));
+            remedy = "it has none, and the disks hold those of several pools; give the disks of only one";
         }
-        mirror.reopen()?;
+        let id = ids.first().copied().unwrap_or_else(|| RandomState::new().hash_one(directory));
+        if ids.len() > 1 {
+            return Err(unavailable(directory, remedy));
+        } else if ids.is_empty() && !read_only {
+            files::make(&files::paths(directory, id)[0], None).map_err(|error| unavailable(directory, error))?;
+        }
+        let (searched, replicas, faults) = (vec![directory.to_owned()], Vec::new(), Vec::new());
+        let mut mirror = Self { id, read_only, searched, homes: None, replicas, revision: 0, faults };
+        mirror.search(disks)?;
         Ok(mirror)
     }
 
@@ -47,141 +60,185 @@ impl Mirror {
         self.revision
     }
 
+    pub fn condition(&mut self) -> Result<Condition, Error> {
+        self.keep_only(|path, _| path.exists());
+        if self.replicas.is_empty() {
+            self.reopen()?;
+        }
+        let devices = BTreeSet::from_iter(self.replicas.iter().filter_map(|(path, _)| device(path).ok())).len();
+        let warning = |fault| format!("a copy of the coordinator is not in use: {fault}");
+        Ok(Condition { devices, warnings: self.faults.iter().map(warning).collect() })
+    }
+
     pub fn read<T>(&mut self, read: impl Fn(&Replica) -> Result<T, redb::Error>) -> Result<T, Error> {
-        if let Some(Ok(found)) = self.replicas.first().map(&read) {
+        if let Some(Ok(found)) = self.replicas.first().map(|(_, replica)| read(replica)) {
             return Ok(found);
         }
         self.reopen()?;
-        read(&self.replicas[0]).map_err(|error| self.unavailable(error))
+        read(&self.replicas[0].1).map_err(|error| unavailable(&self.replicas[0].0, error))
     }
 
     pub fn commit(&mut self, batch: &[Transaction]) -> Result<Vec<Outcome>, Error> {
         if self.read_only {
-            return Err(self.unavailable("it is open for reading only"));
+            return Err(unavailable(&self.searched[0], "it is open for reading only"));
+        }
+        let (before, mut outcomes, mut fault) = (self.revision, Vec::new(), String::new());
+        for _ in 0..2 {
+            if self.replicas.is_empty() {
+                self.reopen()?;
+            }
+            self.keep_only(|path, replica| {
+                let mut found = Vec::new();
+                // Writes to an open file go on succeeding when it has been deleted.
+                let applied = replica.apply(batch, before, &mut found).and_then(|()| Ok(device(path)?));
+                if found.len() == batch.len() {
+                    outcomes = found;
+                }
+                applied.map_err(|error| fault = error.to_string()).is_ok()
+            });
+            if !self.replicas.is_empty() {
+                self.revision += outcomes.iter().flatten().count() as Revision;
+                return Ok(outcomes);
+            }
+            self.reopen()?;
+            if self.revision > before {
+                return Ok(outcomes);
+            }
+        }
+        Err(unavailable(&self.searched[0], fault))
+    }
+
+    /// Verifies the files that are not in use, also those on `disks`, and goes on with the newest sound ones.
+    pub fn search(&mut self, disks: Vec<PathBuf>) -> Result<(), Error> {
+        self.include(&disks);
+        let open = if self.read_only { Replica::open_untouched } else { Replica::open };
+        let load = |path: PathBuf| (open(&path).and_then(|replica| Ok((replica.revision()?, replica))), path);
+        let loaded: Vec<_> = thread::scope(|scope| {
+            let loads: Vec<_> = self.unused().into_iter().map(|path| scope.spawn(move || load(path))).collect();
+            loads.into_iter().map(|load| load.join().expect("loading does not panic")).collect()
+        });
+        self.faults.clear();
+        for (loaded, path) in loaded {
+            match loaded {
+                Ok((revision, replica)) => {
+                    let revision = revision?;
+                    if revision > self.revision {
+                        self.replicas.clear();
+                        self.revision = revision;
+                    }
+                    // A crash between two files' commits leaves one behind, so that is no news.
+                    self.replicas.extend((revision == self.revision).then_some((path, replica)));
+                }
+                Err(redb::Error::DatabaseAlreadyOpen) => return Err(unavailable(&path, "another process uses it")),
+                Err(error) => self.faults.push(format!("{}: {error}", path.display())),
+            }
         }
         if self.replicas.is_empty() {
-            self.reopen()?;
+            let faults: String = self.faults.iter().map(|fault| format!("{fault}; ")).collect();
+            return Err(Error::Damaged(format!(
+                "{faults}{} has no sound and current file; if the pool has disks on other devices, name them with --disk",
+                self.searched[0].display()
+            )));
         }
-        let (before, mut outcomes) = (self.revision, Vec::new());
-        let mut attempts_left = 2;
-        while let Err(error) = self.apply(batch, &mut outcomes) {
-            self.reopen()?;
-            attempts_left -= 1;
-            if self.revision > before {
-                break;
-            } else if attempts_left == 0 {
-                return Err(self.unavailable(error));
-            }
-        }
-        Ok(outcomes)
-    }
-
-    fn apply(&mut self, batch: &[Transaction], outcomes: &mut Vec<Outcome>) -> Result<(), redb::Error> {
-        self.replicas[0].apply(batch, self.revision, outcomes)?;
-        if let Some(second) = self.replicas.get(1) {
-            second.apply(batch, self.revision, &mut Vec::new())?;
-        }
-        self.revision += outcomes.iter().flatten().count() as Revision;
         Ok(())
     }
 
-    /// Verifies both files, takes the newest sound one, and makes the other equal to it.
+    pub fn spread(&mut self, disks: Vec<PathBuf>) {
+        if !self.read_only {
+            self.include(&disks);
+            self.homes = Some(disks);
+            self.mend();
+        }
+    }
+
+    fn include(&mut self, disks: &[PathBuf]) {
+        for disk in disks {
+            if !self.searched.contains(disk) {
+                self.searched.push(disk.clone());
+            }
+        }
+    }
+
+    fn uses(&self, path: &Path) -> bool {
+        self.replicas.iter().any(|(used, _)| used == path)
+    }
+
+    fn unused(&self) -> Vec<PathBuf> {
+        let paths = self.searched.iter().flat_map(|directory| files::paths(directory, self.id));
+        paths.filter(|path| !self.uses(path) && path.try_exists().unwrap_or(true)).collect()
+    }
+
     fn reopen(&mut self) -> Result<(), Error> {
         self.replicas.clear();
-        self.warning = None;
-        let [first, second] = thread::scope(|scope| {
-            let this = &*self;
-            let loads = FILE_NAMES.map(|name| scope.spawn(move || this.load(name)));
-            loads.map(|load| load.join().expect("loading does not panic"))
-        });
-        let mut files = [(FILE_NAMES[0], first?), (FILE_NAMES[1], second?)];
-        files.sort_by_key(|(_, loaded)| loaded.as_ref().ok().map(|(_, revision)| *revision));
-        let [(other_name, other), (best_name, best)] = files;
-        let (best, revision) = match best {
-            Ok((_, revision)) if revision < self.revision => {
-                return Err(Error::Damaged(format!("{} has gone back in time", self.describe(best_name))));
-            }
-            Ok(loaded) => loaded,
-            Err(error) => {
-                let (path, other) = (self.describe(best_name), other.err().map(|error| error.to_string()));
-                return Err(Error::Damaged(format!("{path}: {error}; {other_name}: {}", other.unwrap_or_default())));
-            }
-        };
-        let other = match other {
-            Ok((other, other_revision)) if other_revision == revision => Some(other),
-            // A crash between the two commits leaves this, so it is no news.
-            Ok(behind) => {
-                drop(behind);
-                self.rebuild(other_name, best_name)?
-            }
-            Err(error) => {
-                let warning = format!("{} is unusable, and its twin is sound: {error}", self.describe(other_name));
-                if !self.read_only {
-                    tracing::warn!("{warning}; rebuilding it");
-                }
-                self.warning = Some(warning);
-                self.rebuild(other_name, best_name)?
-            }
-        };
-        self.replicas.extend([Some(best), other].into_iter().flatten());
-        self.revision = revision;
+        self.search(Vec::new()).inspect_err(|_| self.replicas.clear())?;
+        self.mend();
         Ok(())
     }
 
-    /// The outer error forbids going on with the other file.
-    fn load(&self, name: &str) -> Result<Result<(Replica, Revision), redb::Error>, Error> {
-        let open = if self.read_only { Replica::open_untouched } else { Replica::open };
-        match open(&self.directory.join(name)).and_then(|replica| Ok((replica.revision()?, replica))) {
-            Ok((revision, replica)) => Ok(Ok((replica, revision?))),
-            Err(error) => Ok(Err(error)),
+    fn keep_only(&mut self, mut is_sound: impl FnMut(&Path, &Replica) -> bool) {
+        let count = self.replicas.len();
+        self.replicas.retain(|(path, replica)| is_sound(path, replica));
+        if self.replicas.len() < count {
+            self.mend();
         }
     }
 
-    /// Gives `None` if the file is gone and could not be made again.
-    fn rebuild(&mut self, name: &str, source: &str) -> Result<Option<Replica>, Error> {
-        if self.read_only {
-            return Ok(None);
-        }
-        let path = self.directory.join(name);
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => self.flush_directory(),
-        }
-        .map_err(|error| self.unavailable(error))?;
-        let draft = self.directory.join(DRAFT_NAME);
-        let copied = fs::copy(self.directory.join(source), &draft).map_err(redb::Error::from);
-        match copied.and_then(|_| Replica::open(&draft)) {
-            Ok(replica) => {
-                self.publish_draft(name)?;
-                self.warning = None;
-                Ok(Some(replica))
-            }
-            Err(error) => {
-                let _ = fs::remove_file(draft);
-                let warning = format!("{} cannot be rebuilt, so its twin is alone: {error}", path.display());
-                tracing::warn!("{warning}");
-                self.warning = Some(warning);
-                Ok(None)
+    /// Makes the files that are lacking, and then removes all others.
+    fn mend(&mut self) {
+        let (Some(homes), Some((source, _))) = (&self.homes, self.replicas.first()) else { return };
+        let present = self.replicas.iter().map(|(path, _)| directory_of(path));
+        let others = present.chain(homes.iter().map(PathBuf::as_path));
+        let directories: Vec<_> = iter::once(&*self.searched[0]).chain(others).map(Path::to_owned).collect();
+        let (source, mut kept, mut devices) = (source.clone(), Vec::new(), Vec::new());
+        self.faults.drain(..).for_each(|fault| tracing::warn!("replacing a copy of the coordinator: {fault}"));
+        for directory in directories {
+            let [first, second] = files::paths(&directory, self.id);
+            let (path, device) =
+                (if self.uses(&first) || !self.uses(&second) { first } else { second }, device(&directory).ok());
+            if devices.len() < DEVICES_MAX && !devices.contains(&device) && self.provide(&path, &source) {
+                devices.push(device);
+                kept.push(path);
             }
         }
+        if let [only] = &kept[..] {
+            let twins = files::paths(directory_of(only), self.id);
+            kept = twins.into_iter().filter(|path| self.provide(path, &source)).collect();
+        }
+        if !kept.is_empty() {
+            self.replicas.retain(|(path, _)| kept.contains(path));
+        }
+        for path in self.unused() {
+            self.faults.extend(files::remove(&path).err().map(|error| format!("cannot remove {path:?}: {error}")));
+        }
+        self.faults.dedup();
+        self.faults.iter().for_each(|fault| tracing::warn!("a copy of the coordinator is not in use: {fault}"));
     }
 
-    fn publish_draft(&self, name: &str) -> Result<(), Error> {
-        let draft = self.directory.join(DRAFT_NAME);
-        let flushed = File::open(&draft).and_then(|file| file.sync_all());
-        let renamed = flushed.and_then(|()| fs::rename(draft, self.directory.join(name)));
-        renamed.and_then(|()| self.flush_directory()).map_err(|error| self.unavailable(error))
+    /// Says whether `path` is in use afterwards.
+    fn provide(&mut self, path: &Path, source: &Path) -> bool {
+        if !self.uses(path) {
+            match files::make(path, Some(source)) {
+                Ok(replica) => self.replicas.push((path.to_owned(), replica)),
+                Err(error) => self.faults.push(format!("cannot make {path:?}: {error}")),
+            }
+        }
+        self.uses(path)
     }
+}
 
-    fn flush_directory(&self) -> io::Result<()> {
-        File::open(&self.directory)?.sync_all()
+impl Drop for Mirror {
+    /// One that never held anything must not make its directory look like a pool's.
+    fn drop(&mut self) {
+        if self.revision == 0 && !self.read_only {
+            self.replicas.iter().for_each(|(path, _)| drop(files::remove(path)));
+        }
     }
+}
 
-    fn describe(&self, name: &str) -> String {
-        self.directory.join(name).display().to_string()
-    }
+fn device(path: &Path) -> io::Result<u64> {
+    Ok(path.metadata()?.dev())
+}
 
-    fn unavailable(&self, cause: impl std::fmt::Display) -> Error {
-        Error::Unavailable(format!("{}: {cause}", self.directory.display()))
-    }
+fn unavailable(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::Unavailable(format!("{}: {cause}", path.display()))
 }

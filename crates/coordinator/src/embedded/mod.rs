@@ -1,14 +1,15 @@
-//! The coordinator of a single node: two redb files in its data directory.
+//! The coordinator of a single node: equal redb files in its data directory and on its disks.
 //!
 //! One thread owns the files, so no core ever waits for them, a request runs to its end even if its future is
-//! dropped, and the commits that gather during one flush share the next. The caller keeps other processes out.
+//! dropped, and the commits that gather during one flush share the next.
 
 mod backend;
+mod files;
 mod mirror;
 mod replica;
 
 use std::iter;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
@@ -28,6 +29,12 @@ enum Request {
     Read(Box<dyn FnOnce(&mut Mirror) + Send>),
 }
 
+pub struct Condition {
+    /// That hold a current file.
+    pub devices: usize,
+    pub warnings: Vec<String>,
+}
+
 pub struct Embedded {
     /// `None` only while dropping.
     worker: Option<(mpsc::Sender<Request>, JoinHandle<()>)>,
@@ -35,22 +42,39 @@ pub struct Embedded {
 
 impl Embedded {
     pub fn exists(directory: &Path) -> bool {
-        mirror::exists(directory)
+        files::ids(directory).is_ok_and(|ids| !ids.is_empty())
     }
 
-    /// Makes the files if neither exists. Blocks while it verifies them.
+    /// With all its files in one directory.
     pub fn open(directory: &Path) -> Result<Self, Error> {
-        Self::start(Mirror::open(directory, false)?)
+        let mut mirror = Mirror::find(directory, Vec::new(), false)?;
+        mirror.spread(Vec::new());
+        Self::start(mirror)
     }
 
-    /// Changes nothing on the disk, and refuses commits.
-    pub fn open_read_only(directory: &Path) -> Result<Self, Error> {
-        Self::start(Mirror::open(directory, true)?)
+    /// The coordinator of `directory`, or else the one on `disks`, or else a new one. Blocks while it verifies the
+    /// files. With `read_only` it changes nothing on any disk, and refuses commits.
+    pub fn find(directory: &Path, disks: Vec<PathBuf>, read_only: bool) -> Result<Self, Error> {
+        Self::start(Mirror::find(directory, disks, read_only)?)
     }
 
-    /// Says why only one of the two files is in use.
-    pub async fn warning(&self) -> Option<String> {
-        self.read(|mirror| Ok(mirror.warning.clone())).await.unwrap_or_else(|error| Some(error.to_string()))
+    /// Goes on with a newer file, if one of `disks` has it.
+    pub async fn search(&self, disks: Vec<PathBuf>) -> Result<(), Error> {
+        self.read(|mirror| mirror.search(disks)).await
+    }
+
+    /// From now on, keeps a sound file on each of up to three devices. For when `disks` are known to be its own.
+    pub async fn spread(&self, disks: Vec<PathBuf>) -> Result<(), Error> {
+        self.read(|mirror| {
+            mirror.spread(disks);
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn condition(&self) -> Condition {
+        let condition = self.read(Mirror::condition).await;
+        condition.unwrap_or_else(|error| Condition { devices: 0, warnings: vec![error.to_string()] })
     }
 
     fn start(mirror: Mirror) -> Result<Self, Error> {

@@ -2,9 +2,11 @@
 //!
 //! Table `entries` maps a key to its revision and value. Table `header` has one row, a [`Header`].
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use redb::backends::InMemoryBackend;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, WriteTransaction};
@@ -19,6 +21,8 @@ const HEADER: TableDefinition<(), &[u8]> = TableDefinition::new("header");
 
 /// Holds the branches of a million keys. The kernel caches the leaves.
 const CACHE_BYTES: usize = 1 << 20;
+/// A killed process lets go of its files one by one.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -45,7 +49,14 @@ impl Replica {
     }
 
     pub fn open(path: &Path) -> Result<Self, redb::Error> {
-        Self::on(GuardedFile::new(File::options().read(true).write(true).open(path)?)?)
+        let (file, started) = (File::options().read(true).write(true).open(path)?, Instant::now());
+        while let Err(TryLockError::WouldBlock) = file.try_lock() {
+            if started.elapsed() > LOCK_PATIENCE {
+                return Err(redb::Error::DatabaseAlreadyOpen);
+            }
+            thread::sleep(LOCK_PATIENCE / 100);
+        }
+        Self::on(GuardedFile::new(file)?)
     }
 
     /// redb has to write to a file that was not closed, so this works on a copy in memory.

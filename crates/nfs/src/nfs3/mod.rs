@@ -24,8 +24,8 @@ use crate::wire::rpc::{Credentials, Procedure};
 use convert::Aftermath;
 pub use convert::handle;
 
-/// How much of a WRITE's arguments tells it from another with the same xid: the header and the start of the payload.
-const WRITE_IDENTITY_BYTES: usize = 192;
+/// The most that precedes a WRITE's payload, which the file system tells from others by its checksums.
+const WRITE_HEAD_BYTES: usize = Handle::BYTES_MAX + 24;
 /// A damaged file can be read many times a second.
 const FAULT_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -90,7 +90,7 @@ impl Nfs3 {
             Access::NUMBER => self.run(exchange, attributes::access).await,
             ReadLink::NUMBER => self.run(exchange, data::read_link).await,
             Read::NUMBER => self.run(exchange, data::read).await,
-            Write::NUMBER => self.run(exchange, data::write).await,
+            Write::NUMBER => self.run_once(exchange, data::write).await,
             Commit::NUMBER => self.run(exchange, data::commit).await,
             FsStat::NUMBER => self.run(exchange, attributes::usage).await,
             FsInfo::NUMBER => self.run(exchange, attributes::capabilities).await,
@@ -204,7 +204,7 @@ impl Target<'_> {
         };
         let uid = if let Credentials::System(user) = &call.credentials { user.uid } else { NOBODY };
         let seed = xxh3_64([call.xid, call.procedure, uid].map(u32::to_be_bytes).as_flattened());
-        let bytes = if call.procedure == Write::NUMBER { WRITE_IDENTITY_BYTES } else { usize::MAX };
+        let bytes = if call.procedure == Write::NUMBER { WRITE_HEAD_BYTES } else { usize::MAX };
         let hash = xxh3_64_with_seed(&arguments[..bytes.min(arguments.len())], seed);
         Some(Request { client: xxh3_64(&address.octets()), hash })
     }

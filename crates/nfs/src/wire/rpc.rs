@@ -57,6 +57,7 @@ unions! {
     Denial { RpcMismatch(versions: Versions) = 0, Authentication(status: AuthStatus) = 1 }
     #[derive(Copy)]
     AuthStatus {
+        Ok = 0,
         BadCredentials = 1,
         RejectedCredentials = 2,
         BadVerifier = 3,
@@ -64,6 +65,13 @@ unions! {
         TooWeak = 5,
         InvalidResponse = 6,
         Failed = 7,
+        KerberosGeneric = 8,
+        TimeExpired = 9,
+        TicketFile = 10,
+        Undecodable = 11,
+        NetworkAddress = 12,
+        GssCredentials = 13,
+        GssContext = 14,
     }
 }
 

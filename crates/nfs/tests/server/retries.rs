@@ -5,7 +5,7 @@ use std::time::Duration;
 use weft_nfs::Limits;
 use weft_nfs::wire::nfs3::*;
 use weft_nfs::wire::rpc::{self, Procedure};
-use weft_nfs::wire::{Decoder, nfs3};
+use weft_nfs::wire::{Decoder, mount, nfs3};
 
 use crate::client::*;
 use crate::node::{Node, limits};
@@ -19,6 +19,7 @@ fn every_change_is_answered_again_on_a_new_connection_and_after_a_crash() {
     let truncate = NewAttributes { size: Some(0), ..attributes };
     let changes = [
         client.encode(&SetAttr { object: file, attributes: truncate, guard_ctime: None }),
+        client.encode(&write(file, 0, Stability::FileSync, &noise(1, 200_000))),
         client.encode(&write(file, 0, Stability::FileSync, &"old".into())),
         client.encode(&write(file, 1, Stability::Unstable, &"ld".into())),
         client.encode(&Create { place: at("a"), how: CreateHow::Guarded(attributes) }),
@@ -76,7 +77,10 @@ fn a_request_that_only_shares_its_xid_with_another_runs() {
     assert_eq!(client.attributes(root).links, 4);
 
     let (file, header) = (client.create(root, "file"), rpc::Call { procedure: Write::NUMBER, ..header });
-    for data in [noise(1, 8192), noise(2, 8192)] {
+    for (position, byte) in [(0, 1), (0, 2), (8191, 1), (8191, 2), (5000, 2), (8191, 0)] {
+        let mut data = vec![0; 8192];
+        data[position] = byte;
+        let data = data.into();
         client.exchange::<Write>(&record(&header, &write(file, 0, Stability::Unstable, &data))).unwrap().unwrap();
         assert_eq!(client.read(file, 0, 8192), data);
     }
@@ -90,9 +94,10 @@ fn an_unavailable_share_delays_its_clients_and_only_a_deleted_one_is_stale() {
     let make = client.encode(&MkDir { place: place(root, "a"), attributes: mode(0o755) });
     let made = client.exchange::<MkDir>(&make).unwrap().unwrap().object;
 
-    node.shares.expect(share.id);
+    node.shares.expect(share.id, share.name.clone());
     client.send(&make);
     assert_eq!(status(client.call(GetAttr { object: root })), Some(Status::Jukebox));
+    assert_eq!(client.mount("/Default"), Err(mount::Status::ServerFault));
     node.shares.insert(share.clone());
     assert_eq!(client.results::<MkDir>().unwrap().unwrap().object, made);
 
@@ -105,7 +110,11 @@ fn a_change_that_outwaits_its_share_gets_no_answer_so_that_it_is_sent_again() {
     let node = Node::with(Limits { reopen_timeout: Duration::from_millis(100), ..limits() });
     let client = node.client();
     let remove = client.encode(&Remove { place: place(client.root(), "a") });
-    node.shares.expect(node.share("default").id);
-    client.send(&remove);
-    assert_eq!(client.receive(), None);
+    let write = client.encode(&write(client.create(client.root(), "a"), 0, Stability::FileSync, &"data".into()));
+    node.shares.expect(node.share("default").id, "default".into());
+    for change in [remove, write] {
+        let client = node.client();
+        client.send(&change);
+        assert_eq!(client.receive(), None);
+    }
 }

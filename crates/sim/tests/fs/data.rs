@@ -90,6 +90,9 @@ fn a_quota_bounds_bytes_and_names_but_never_what_frees_or_overwrites() {
     on_new_share(async |root| {
         let file = root.file(ROOT, "f", 0o644).await?;
         assert!(root.statfs().await?.total_bytes > 1 << 30);
+        root.set_quota(Some(1 << 60));
+        let usage = root.statfs().await?;
+        assert_eq!(usage.total_bytes, usage.used_bytes + usage.free_bytes);
         root.set_quota(Some(10_000));
         let room_bytes = 10_000 - NAME_CHARGE_BYTES;
         assert_eq!(root.statfs().await.map(|usage| (usage.total_bytes, usage.free_bytes)), Ok((10_000, room_bytes)));

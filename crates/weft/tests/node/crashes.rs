@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use weft_bench::nfs::{Client, Error, Handle, Stability};
 
 use crate::files::{MIB, load, noise};
-use crate::rig::{Rig, run, wait_until};
+use crate::rig::{Rig, run, skip, wait_until};
 use crate::shares::names;
 
 const FILE_BYTES: usize = 3 * MIB;
@@ -110,10 +110,13 @@ impl Worker {
     }
 }
 
-fn survive_kills(options: &str) {
+fn survive_kills(options: &str, io_mode: &str) {
     let (rig, mut workers, mut random) = (Rig::new(), Vec::new(), SmallRng::seed_from_u64(7));
     for round in 0..=ROUNDS {
         let mut node = rig.serve(options);
+        if rig.json("status")["disks"][0]["io_mode"] != io_mode {
+            return skip(&format!("the node cannot use the I/O mode {io_mode} here"));
+        }
         run(async {
             let client = rig.mount("default").await;
             if round == 0 {
@@ -149,13 +152,13 @@ fn survive_kills(options: &str) {
 
 #[test]
 fn nothing_acknowledged_is_lost_with_io_uring() {
-    survive_kills("--io-mode ring");
+    survive_kills("--io-mode ring", "ring");
 }
 
 #[test]
 fn nothing_acknowledged_is_lost_with_threads_and_two_disks() {
     let second = tempfile::tempdir_in("/dev/shm").unwrap();
-    survive_kills(&format!("--io-mode threads --disk first,size=1GiB --disk {:?},size=1GiB", second.path()));
+    survive_kills(&format!("--io-mode threads --disk first,size=1GiB --disk {:?},size=1GiB", second.path()), "threads");
 }
 
 #[test]

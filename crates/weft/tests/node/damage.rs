@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use weft_bench::nfs::{Error, Status};
 
 use crate::files::{MIB, Sample, load, noise, store};
-use crate::rig::{Rig, SERVE, files_in, run, wait_until};
+use crate::rig::{Rig, SERVE, coordinator_files, files_in, run, wait_until};
 
 struct Pair {
     rig: Rig,
@@ -90,6 +90,7 @@ fn a_disk_that_is_gone_or_wiped_is_reported_and_its_place_is_left_alone() {
         // Once a new disk has its copies, the other old one can go too.
         let node = rig.serve(&format!("--disk {:?}", path.with_file_name("replacement")));
         wait_until("all is copied", || rig.json("status")["failures_survived"] == 1);
+        wait_until("the lost disk is forgotten", || rig.json("status")["healthy"] == true);
         node.stop();
         fs::remove_dir_all(&pair.disks[1 - disk]).unwrap();
         let _node = rig.serve("");
@@ -172,15 +173,74 @@ fn with_one_copy_a_flipped_bit_is_an_io_error_for_that_range_alone() {
 #[test]
 fn one_damaged_coordinator_file_is_rebuilt_and_two_are_refused() {
     let pair = Pair::new();
-    let files = ["coordinator-1.redb", "coordinator-2.redb"].map(|name| pair.rig.data.join(name));
+    let files = [&pair.rig.data, &pair.disks[1]].map(|directory| coordinator_files(directory)).concat();
+    assert_eq!(files.len(), 2);
+    let disk = format!("--disk {:?}", pair.disks[1]);
     for (seed, file) in (2..).zip(&files) {
         flip_throughout(file, 97);
-        pair.rig.says("check", "its twin is sound");
-        let _node = pair.rig.serve("");
+        pair.rig.says(&format!("check {disk}"), "a copy of the coordinator is not in use");
+        let _node = pair.rig.serve(&disk);
         pair.verify_and_write(seed);
     }
     files.iter().for_each(|file| flip_throughout(file, 97));
     for line in [SERVE, "check"] {
-        pair.rig.fails(line, &["damaged", "coordinator-1.redb"]);
+        pair.rig.fails(&format!("{line} {disk}"), &["damaged", files[0].to_str().unwrap()]);
     }
+}
+
+#[test]
+fn everything_outlives_the_data_directory_that_was_also_a_disk() {
+    let (mut rig, shm) = (Rig::new(), tempfile::tempdir_in("/dev/shm").unwrap());
+    let (old, survivor) = (rig.data.clone(), format!("--disk {:?}", shm.path()));
+    rig.serve("").stop();
+    let node = rig.serve(&survivor);
+    wait_until("all is copied", || rig.json("status")["failures_survived"] == 1);
+    assert_eq!([&old, shm.path()].map(|directory| coordinator_files(directory).len()), [1, 1]);
+    let samples = run(async {
+        let client = rig.mount("default").await;
+        let before = Sample::store(&client, 1).await;
+        fs::rename(&old, rig.path("away")).unwrap();
+        wait_until("it is noticed", || rig.log().contains(old.to_str().unwrap()));
+        [before, Sample::store(&client, 2).await]
+    });
+    drop(node);
+
+    rig.data = rig.path("new");
+    rig.says(&format!("check {survivor}"), "nothing is lost");
+    let node = rig.serve(&survivor);
+    let verify = |rig: &Rig| {
+        run(async {
+            for sample in &samples {
+                sample.verify(&rig.mount("default").await).await;
+            }
+        })
+    };
+    verify(&rig);
+    rig.succeeds("share create later");
+    node.stop();
+
+    // Should the old directory return, its stale file gives way to the one on the disk that it remembers.
+    rig.data = rig.path("away");
+    let _node = rig.serve("");
+    rig.succeeds("share show later");
+    verify(&rig);
+}
+
+#[test]
+fn three_copies_survive_only_as_much_as_the_coordinator() {
+    let mut rig = Rig::new();
+    let setup = "for disk in a b c; do mkdir $disk; mount -t tmpfs none $disk; done";
+    let line = format!("{SERVE} --data a --disk a --disk b --disk c");
+    let Some(node) = rig.serve_apart("-m", setup, &line) else { return };
+    let inside = PathBuf::from(format!("/proc/{}/cwd", node.0.id()));
+    rig.data = inside.join("a");
+    let survived = || rig.json("status")["failures_survived"].clone();
+    rig.succeeds("share delete default --yes");
+    rig.succeeds("share create safest --copies 3");
+    assert_eq!(survived(), 2);
+
+    // A directory in the file's place keeps it from being made again.
+    let file = &coordinator_files(&inside.join("c"))[0];
+    fs::remove_file(file).and_then(|()| fs::create_dir(file)).unwrap();
+    assert_eq!(survived(), 1);
 }

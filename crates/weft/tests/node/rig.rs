@@ -1,7 +1,7 @@
 //! Runs `weft` in a directory of the test's own.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -81,8 +81,7 @@ impl Rig {
     /// Serves in namespaces of its own after the shell has run `setup` there. `None` where that is forbidden.
     pub fn serve_apart(&self, namespaces: &str, setup: &str, line: &str) -> Option<Process> {
         if !self.command("unshare", &format!("-r {namespaces} true")).status().is_ok_and(|status| status.success()) {
-            assert!(std::env::var_os("CI").is_none(), "unshare -r {namespaces} does not work here");
-            eprintln!("skipped: unshare -r {namespaces} does not work here");
+            skip(&format!("unshare -r {namespaces} does not work here"));
             return None;
         }
         let mut command = self.command("unshare", &format!("-r {namespaces} sh -ec"));
@@ -171,6 +170,12 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// Writes past the test harness, which would swallow `eprintln!`. CI may skip nothing.
+pub fn skip(reason: &str) {
+    assert!(std::env::var_os("CI").is_none(), "{reason}");
+    let _ = writeln!(io::stderr(), "skipped {}: {reason}", std::thread::current().name().unwrap_or_default());
+}
+
 /// Runs a test's NFS calls, and fails if the node hangs.
 pub fn run<T>(future: impl Future<Output = T>) -> T {
     weft_runtime::block_on(async { tokio::time::timeout(4 * PATIENCE, future).await }).unwrap().expect("it hangs")
@@ -180,4 +185,8 @@ pub fn files_in(directory: &Path) -> Vec<PathBuf> {
     let mut files: Vec<_> = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
     files
+}
+
+pub fn coordinator_files(directory: &Path) -> Vec<PathBuf> {
+    files_in(directory).into_iter().filter(|file| file.extension().is_some_and(|kind| kind == "redb")).collect()
 }

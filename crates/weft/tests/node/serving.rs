@@ -7,8 +7,9 @@ use std::path::Path;
 
 use rustix::process::Signal;
 use serde_json::json;
+use weft_bench::nfs::Stability;
 
-use crate::files::Sample;
+use crate::files::{MIB, Sample, noise};
 use crate::rig::{Rig, SERVE, WEFT, files_in, run, wait_until};
 
 fn mode(path: &Path) -> u32 {
@@ -77,7 +78,24 @@ fn a_directory_or_disk_in_use_is_refused_and_its_node_goes_on() {
     rig.fails(&format!("{SERVE} --data other --disk disk"), &["disk", "is in use"]);
     assert_eq!(rig.json("status")["healthy"], true);
     node.stop();
-    rig.fails(&format!("{SERVE} --data other --disk disk"), &["holds a pool's data"]);
+    rig.fails(&format!("{SERVE} --data other --disk disk"), &["holds a pool's data", "if it is lost, give --disk"]);
+    rig.fails("check --data other", &["other", "not a node's data directory"]);
+}
+
+#[test]
+fn a_users_files_are_not_overwritten_and_a_token_that_others_can_read_is_refused() {
+    let rig = Rig::new();
+    fs::create_dir(&rig.data).unwrap();
+    for name in ["lock", "token", "api.sock"] {
+        fs::write(rig.data.join(name), "1234\n").unwrap();
+        rig.fails(SERVE, &[name, "would overwrite", "move that file away"]);
+        assert_eq!(fs::read(rig.data.join(name)).unwrap(), b"1234\n");
+        fs::remove_file(rig.data.join(name)).unwrap();
+    }
+    assert!(files_in(&rig.data).is_empty());
+    rig.serve("").stop();
+    fs::set_permissions(rig.data.join("token"), fs::Permissions::from_mode(0o640)).unwrap();
+    rig.fails(SERVE, &["token", "only this user", "delete it"]);
 }
 
 #[test]
@@ -95,7 +113,7 @@ fn a_wrong_option_is_told_its_remedy() {
     for (options, words) in [
         ("--memory 10M", "at least 128"),
         ("--memory lots", "10GiB"),
-        ("--listen localhost", "IP address"),
+        ("--listen example", "IP address"),
         ("--listen 127.0.0.1:2049", "without a port"),
         ("--io-mode aio", "threads"),
         ("--disk a,siz=1G", "size=SIZE"),
@@ -213,10 +231,15 @@ fn a_closed_output_is_no_failure() {
 }
 
 #[test]
-fn bench_runs_against_a_node() {
+fn bench_runs_against_a_node_and_splits_what_is_too_large_for_it() {
     let rig = Rig::new();
-    let _node = rig.serve("");
-    rig.succeeds("share set default --any-port");
+    let _node = rig.serve("--listen localhost");
+    run(async {
+        let (client, content) = (rig.mount("default").await, noise(1, 5 * MIB / 2));
+        let file = client.create(&client.root(), "file").await.unwrap();
+        client.write(&file, 1, content.clone(), Stability::FileSync).await.unwrap();
+        assert!(client.read(&file, 1, 3 * MIB as u32).await.unwrap() == content);
+    });
     let target = format!("nfs://127.0.0.1:{0}/default?mountport={0}", rig.port("nfs"));
-    rig.says(&format!("bench mixed-8k {target} --operations 200 --size 4MiB"), "mixed-8k");
+    rig.says(&format!("bench mixed-8k {target} --operations 200 --size 1M"), "mixed-8k");
 }

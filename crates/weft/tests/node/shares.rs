@@ -31,7 +31,7 @@ fn settings_are_taken_as_people_type_them_and_outlive_a_crash() {
 
     let _node = rig.serve("");
     let allow = ["10.0.0.0/8", "192.168.0.7/32", "fd00::/64"];
-    assert_eq!(settings(&rig.json("share show projects")), json!([allow, false, false, 1_500_000_000_000u64, 3]));
+    assert_eq!(settings(&rig.json("share show /projects/")), json!([allow, false, false, 1_500_000_000_000u64, 3]));
     for (size, bytes) in [("10G", 10_000_000_000u64), ("10GiB", 10 << 30), ("' 512 mib '", 512 << 20)] {
         assert_eq!(
             settings(&rig.json(&format!("share set Projects --quota {size}"))),
@@ -39,7 +39,7 @@ fn settings_are_taken_as_people_type_them_and_outlive_a_crash() {
         );
     }
     let reset =
-        rig.json("share set Projects --allow loopback --root-squash --reserved-port --quota None --copies auto");
+        rig.json("share set Projects --allow LocalHost --root-squash --reserved-port --quota None --copies auto");
     assert_eq!(settings(&reset), json!([[], true, true, null, null]));
     assert_eq!(names(&rig), ["default", "Projects"]);
 }

@@ -83,6 +83,16 @@ fn a_full_pool_refuses_writes_restarts_deletes_and_gets_its_space_back() {
 }
 
 #[test]
+fn with_unequal_disks_status_names_the_one_that_is_full() {
+    let (rig, small) = (Rig::new(), tempfile::tempdir_in("/dev/shm").unwrap());
+    let _node = rig.serve(&format!("--disk large,size=2G --disk {:?},size={SIZE_BYTES}", small.path()));
+    run(async { fill(&rig.mount("default").await, "file", FILE_BYTES).await });
+    rig.says("status", &format!("disk {:?} has little room", small.path()));
+    let target = format!("nfs://127.0.0.1:{}/default", rig.port("nfs"));
+    rig.fails(&format!("bench mixed-8k {target} --size 200M"), &["No space left on device"]);
+}
+
+#[test]
 fn on_a_file_system_that_others_have_filled_it_reads_and_deletes_a_share() {
     let mut rig = Rig::new();
     let setup = "mkdir small; mount -t tmpfs -o size=200m none small";
@@ -101,7 +111,7 @@ fn on_a_file_system_that_others_have_filled_it_reads_and_deletes_a_share() {
 
         // A write that comes before the node has noticed fails its shard, which must then be reopened.
         let surprised = store(&client, "surprise", &noise(2, 40 * MIB)).await;
-        assert!(matches!(surprised, Err(Error::Status(Status::NoSpc | Status::Jukebox))), "{surprised:?}");
+        assert!(matches!(surprised, Err(Error::Status(Status::NoSpc))), "{surprised:?}");
         wait_until("it is served, and full", || rig.json("share show default")["free_bytes"] == 0);
         assert!(matches!(store(&client, "more", &noise(2, 8 * MIB)).await, Err(Error::Status(Status::NoSpc))));
         sample.verify(&client).await;
