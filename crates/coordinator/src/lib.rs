@@ -5,7 +5,10 @@
 mod embedded;
 pub mod record;
 
+use std::time::Duration;
+
 use futures_util::future::LocalBoxFuture;
+use futures_util::stream::LocalBoxStream;
 
 pub use embedded::{Condition, Embedded};
 
@@ -13,7 +16,7 @@ pub use embedded::{Condition, Embedded};
 pub const TRANSACTION_OPERATIONS_MAX: usize = 128;
 pub const TRANSACTION_BYTES_MAX: usize = 1536 << 10;
 
-/// Counts committed transactions. The first is 1.
+/// Grows with each transaction that changes something, by one or more. No commit has revision 0.
 pub type Revision = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +33,25 @@ pub struct Transaction {
     /// Keys and the revision that each must have; `None` if it must be absent.
     pub expectations: Vec<(String, Option<Revision>)>,
     /// Keys and their new values; `None` deletes.
+    pub changes: Vec<(String, Option<Vec<u8>>)>,
+    /// The keys that it puts are deleted when this ends. If it has ended, the transaction is a conflict.
+    pub lease: Option<Lease>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lease(pub u64);
+
+/// Every key, in order, as of one revision.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub revision: Revision,
+    pub entries: Vec<Entry>,
+}
+
+/// All that one transaction, or the end of one lease, has changed.
+#[derive(Clone, Debug)]
+pub struct Commit {
+    pub revision: Revision,
     pub changes: Vec<(String, Option<Vec<u8>>)>,
 }
 
@@ -61,6 +83,9 @@ pub enum Error {
     /// A change may or may not have happened.
     #[error("the coordinator is unavailable: {0}")]
     Unavailable(String),
+    /// Only from a watch, whose user must take a new snapshot.
+    #[error("the coordinator has forgotten the changes that were asked for")]
+    Compacted,
     #[error("the coordinator's data is damaged: {0}")]
     Damaged(String),
     #[error(transparent)]
@@ -78,6 +103,24 @@ pub trait Coordinator: Send + Sync {
     /// Durable when it returns.
     fn commit(&self, transaction: Transaction) -> Answer<'_, Revision>;
 
-    /// The newest revision; 0 while nothing was ever committed.
+    /// At least that of every commit that has returned. An embedded coordinator starts at 0.
     fn revision(&self) -> Answer<'_, Revision>;
+
+    /// Has every commit that has returned.
+    fn snapshot(&self) -> Answer<'_, Snapshot>;
+
+    /// Every commit after `revision`, whole and in order. It ends only with an error, and soon has one if the
+    /// coordinator cannot be heard.
+    fn watch(&self, revision: Revision) -> LocalBoxStream<'static, Result<Commit, Error>>;
+}
+
+/// What a cluster's coordinator has besides. Calls fail instead of waiting for long.
+pub trait Leases: Send + Sync {
+    /// Gives the lifetime that was granted, which may be longer.
+    fn grant(&self, lifetime: Duration) -> Answer<'_, (Lease, Duration)>;
+
+    /// After `true`, the lease lasts for its lifetime from the start of this call. After `false` it has ended for good.
+    fn renew(&self, lease: Lease) -> Answer<'_, bool>;
+
+    fn revoke(&self, lease: Lease) -> Answer<'_, ()>;
 }
