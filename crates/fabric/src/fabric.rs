@@ -1,25 +1,25 @@
-//! The node's view of the pool: its disks, every extent, and the shards that it owns.
+//! One node's part of the pool: its disks, its view of all others and of every extent, and the shards that it owns.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::ops::Bound;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use weft_coordinator::Coordinator;
-use weft_coordinator::record::Record;
-use weft_runtime::World;
+use weft_coordinator::{Coordinator, Entry, Leases, Revision, Transaction};
+use weft_runtime::{LocalBoxFuture, World};
+use weft_transport::{Handler, Network, Service};
 
-use crate::catalogue::{Cluster, EXTENT_PREFIX, ExtentRecord, State, parse_extent_key};
-use crate::joining::{DiskConfig, join};
-use crate::label::{DiskLabel, LABEL_NAME};
+use crate::catalogue::Cluster;
+use crate::joining::{DiskConfig, Joined, join};
+use crate::limits::SCAN_STEP;
+use crate::mirror::Mirror;
 use crate::pool::Pool;
-use crate::{
-    COPIES_MAX, Copies, DiskState, DiskStatus, Error, Extent, ExtentId, Owner, Room, Sequence, ShardId, repair,
-};
-
-/// How soon a vanished disk, or a host that others have filled, is noticed without a write failing.
-const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+use crate::session::Session;
+use crate::succession::Succession;
+use crate::{Copies, DiskStatus, Error, Extent, ExtentId, NodeId, Owner, Room, Sequence, ShardId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -28,30 +28,56 @@ pub enum Access {
     ReadOnly,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Health {
-    /// Healthy devices.
-    pub places: usize,
-    pub extents: u64,
-    /// With fewer copies than they would have if every disk were healthy.
-    pub degraded_extents: u64,
-    /// With no copy on a healthy disk.
-    pub lost_extents: u64,
-    /// How many more devices may fail before something is lost.
-    pub failures_survived: usize,
-    /// Since the node started.
-    pub damaged_reads: u64,
-    pub healed_reads: u64,
+#[derive(Clone)]
+pub struct Options {
+    pub access: Access,
+    pub name: String,
+    pub rack: Option<String>,
+    /// `None` on a node that is in no cluster.
+    pub peering: Option<Peering>,
+    /// With fewer healthy nodes writes wait, unless a shard asks for fewer copies.
+    pub min_copies: u8,
+    /// How long a node may be down before its copies are made again.
+    pub repair_after: Duration,
+    pub scrub_interval: Duration,
+}
+
+#[derive(Clone)]
+pub struct Peering {
+    pub node: NodeId,
+    /// The caller has bound it, which shows that no earlier process of this node is still there.
+    pub address: SocketAddr,
+    pub network: Arc<dyn Network>,
+    pub leases: Arc<dyn Leases>,
+}
+
+impl Options {
+    /// The defaults, for a node that is in no cluster.
+    pub fn new(access: Access) -> Self {
+        let (repair_after, scrub_interval) = (Duration::from_secs(60), Duration::from_secs(7 * 24 * 3600));
+        Self { access, name: "local".into(), rack: None, peering: None, min_copies: 2, repair_after, scrub_interval }
+    }
 }
 
 /// What extents need of the fabric.
 pub(crate) struct Shared {
     pub world: Arc<dyn World>,
     pub coordinator: Arc<dyn Coordinator>,
+    pub peering: Option<Peering>,
     pub cluster: Cluster,
+    pub node: NodeId,
+    pub mirror: Mirror,
     pub pool: Pool,
+    pub session: Session,
+    /// Held while a part of a sector is mended.
+    pub mending: tokio::sync::Mutex<()>,
+    /// Extents in which a read found no good copy, until they have been looked over.
+    pub doubted: Mutex<BTreeSet<ExtentId>>,
     pub damaged_reads: AtomicU64,
     pub healed_reads: AtomicU64,
+    pub repaired_bytes: AtomicU64,
+    /// Set by each read and append on this node's disks, and cleared by the background work that gives way to them.
+    pub has_clients: AtomicBool,
     is_writable: AtomicBool,
 }
 
@@ -59,117 +85,171 @@ impl Shared {
     pub fn may_write(&self) -> bool {
         self.is_writable.load(Ordering::Acquire)
     }
+
+    pub fn note_client(&self) {
+        if !self.has_clients.load(Ordering::Relaxed) {
+            self.has_clients.store(true, Ordering::Relaxed);
+        }
+    }
+
+    pub fn doubt(&self, extent: ExtentId) {
+        self.doubted.lock().insert(extent);
+    }
 }
 
 pub struct Fabric {
     pub(crate) shared: Arc<Shared>,
     pub(crate) extents: RwLock<BTreeMap<ExtentId, Arc<Extent>>>,
-    pub(crate) owners: Mutex<BTreeMap<ShardId, Weak<Owner>>>,
-    /// The coordinator's revision as the disks' labels have it.
-    labelled_revision: tokio::sync::Mutex<u64>,
+    /// Those that are being created or are open.
+pub(crate) unsealed: Mutex<BTreeSet<ExtentId>>,
+pub(crate) owners: Mutex<BTreeMap<ShardId, Weak<Owner>>>,
+    /// Disks that the node was given, and that could not join.
+    pub(crate) strays: Mutex<Vec<DiskStatus>>,
+    pub(crate) succession: Mutex<Succession>,
+    pub(crate) live_bytes: AtomicU64,
+    pub(crate) repaired_bytes_per_second: AtomicU64,
+    halted: OnceLock<String>,
 }
 
 impl Fabric {
-    /// Labels blank disks, and refuses disks of another pool and a coordinator that is older than they are.
+    /// Labels blank disks, and refuses disks of another pool and a coordinator that is older than they are. The
+    /// background work runs on the calling core. In a cluster, the caller must also run [`Fabric::keep_alive`].
     pub async fn open(
         world: Arc<dyn World>,
         coordinator: Arc<dyn Coordinator>,
         disks: Vec<DiskConfig>,
-        access: Access,
+        options: Options,
     ) -> Result<Arc<Self>, Error> {
-        let (cluster, joined) = join(&*world, &*coordinator, disks, access).await?;
+        let Joined { cluster, node, arrivals } = join(&*world, &*coordinator, disks, &options).await?;
+        let (mirror, session, mending, doubted, has_clients) = Default::default();
+        let (damaged_reads, healed_reads, repaired_bytes) = Default::default();
         let shared = Arc::new(Shared {
+            pool: Pool::new(world.clone(), node, &options),
+            is_writable: AtomicBool::new(options.access == Access::ReadWrite),
+            peering: options.peering,
             world,
             coordinator,
             cluster,
-            pool: Pool::new(joined.iter().map(|(member, _)| member.clone()).collect()),
-            damaged_reads: AtomicU64::new(0),
-            healed_reads: AtomicU64::new(0),
-            is_writable: AtomicBool::new(access == Access::ReadWrite),
+            node,
+            mirror,
+            session,
+            mending,
+            doubted,
+            damaged_reads,
+            healed_reads,
+            repaired_bytes,
+            has_clients,
         });
-        let mut extents = BTreeMap::new();
-        for entry in shared.coordinator.list(EXTENT_PREFIX).await? {
-            let (id, record) = (parse_extent_key(&entry.key)?, ExtentRecord::decode(&entry.value)?);
-            extents.insert(id, Arc::new(Extent::new(shared.clone(), id, record, Some(entry.revision))));
+        let (extents, unsealed, owners, strays, succession, halted) = Default::default();
+let (live_bytes, repaired_bytes_per_second) = Default::default();
+        let fabric = Self { shared, extents, unsealed, owners, strays, succession, live_bytes, repaired_bytes_per_second, halted };
+        let fabric = Arc::new(fabric);
+        fabric.load().await?;
+        fabric.attach(arrivals).await;
+        if fabric.shared.may_write() {
+            let this = Arc::downgrade(&fabric);
+            if let Some(peering) = &fabric.shared.peering {
+                peering.network.serve(Service::Fabric, this.clone() as Weak<dyn Handler>);
+            }
+            fabric.shared.world.spawn(Box::pin(async move { Self::follow(this).await.unwrap_or(()) }));
+            fabric.start_upkeep();
+            fabric.start_gossip();
+            fabric.start_repair();
+            fabric.start_scrub(options.scrub_interval);
         }
-        for (member, names) in joined {
-            member.take_stock(names, shared.world.monotonic(), |id| Some(extents.get(&id)?.status().file_bytes));
-        }
-        shared.pool.measure().await;
-        let fabric = Arc::new(Self {
-            shared,
-            extents: RwLock::new(extents),
-            owners: Mutex::default(),
-            labelled_revision: tokio::sync::Mutex::new(0),
-        });
-        fabric.repeat(async |fabric| fabric.watch().await);
-        fabric.repeat(async |fabric| repair::repair_all(fabric).await);
         Ok(fabric)
     }
 
-    /// Ends all writing. The owners must have been closed.
+    /// Ends all writing, and gives up the lease. The owners must have been closed.
     pub async fn close(&self) {
-        self.update_labels().await;
+        let was_writable = self.shared.is_writable.swap(false, Ordering::AcqRel);
+        self.end_session().await;
+        for store in self.shared.pool.stores().iter().filter(|store| was_writable && store.is_healthy()) {
+            let _ = store.note_revision(self.shared.cluster, self.shared.mirror.revision()).await;
+        }
+    }
+
+    /// Why this node has stopped taking part, if it has. The process should end with that message.
+    pub fn halted(&self) -> Option<&str> {
+        self.halted.get().map(String::as_str)
+    }
+
+    pub(crate) fn halt(&self, error: &Error) {
+        let _ = self.halted.set(error.to_string());
         self.shared.is_writable.store(false, Ordering::Release);
+        self.shared.mirror.changed.notify_waiters();
     }
 
     pub fn cluster_id(&self) -> u64 {
         self.shared.cluster.id
     }
 
+    pub fn node(&self) -> NodeId {
+        self.shared.node
+    }
+
+    pub fn is_clustered(&self) -> bool {
+        self.shared.peering.is_some()
+    }
+
     pub fn is_read_only(&self) -> bool {
         !self.shared.may_write()
     }
 
-    /// Those that the node was given, and those that it misses.
-    pub fn disks(&self) -> Vec<DiskStatus> {
-        let needed: BTreeSet<_> = self.all_extents().iter().flat_map(|extent| extent.record().replicas).collect();
-        let members = self.shared.pool.members.iter().map(|member| (member, needed.contains(&member.record.id)));
-        members
-            .filter(|&(member, is_needed)| member.is_given || is_needed)
-            .map(|(member, is_needed)| member.status(is_needed))
-            .collect()
+    /// The nodes that take writes now, or the devices while only one node has disks.
+    pub fn places(&self) -> usize {
+        self.shared.pool.map().places
     }
 
-    pub fn places(&self) -> usize {
-        self.shared.pool.places()
+    /// The devices that take writes now, on all nodes.
+    pub fn devices(&self) -> usize {
+        let map = self.shared.pool.map();
+        map.sound().map(|member| (member.record.node, member.record.device)).collect::<BTreeSet<_>>().len()
     }
 
     pub fn room(&self, copies: Copies) -> Room {
         self.shared.pool.room(copies)
     }
 
-    pub fn health(&self) -> Health {
-        let pool = &self.shared.pool;
-        pool.summarise();
-        let places_if_healthy =
-            pool.places() + self.disks().iter().filter(|disk| disk.state != DiskState::Healthy).count();
-        let mut health = Health {
-            places: pool.places(),
-            damaged_reads: self.shared.damaged_reads.load(Ordering::Relaxed),
-            healed_reads: self.shared.healed_reads.load(Ordering::Relaxed),
-            ..Health::default()
-        };
-        let mut fewest_copies = pool.places().min(COPIES_MAX.into());
-        for extent in self.all_extents() {
-            if matches!(extent.state(), State::Open | State::Sealed { .. }) {
-                let copies = extent.holders().len();
-                let asked = self.owner(extent.id.shard).map_or(Copies::Auto, |owner| owner.copies());
-                health.extents += 1;
-                health.lost_extents += u64::from(copies == 0);
-                health.degraded_extents += u64::from((1..asked.within(places_if_healthy)).contains(&copies));
-                fewest_copies = fewest_copies.min(copies);
-            }
-        }
-        Health { failures_survived: fewest_copies.saturating_sub(1), ..health }
+    /// Tells the other nodes what this one's shards hold, with every copy.
+    pub fn set_live_bytes(&self, bytes: u64) {
+        self.live_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    /// The coordinator's keys under a prefix that is not the fabric's own, as this node last saw them.
+    pub fn entries(&self, prefix: &str) -> Vec<Entry> {
+        self.shared.mirror.list(prefix)
+    }
+
+    pub fn entry(&self, key: &str) -> Option<Entry> {
+        self.shared.mirror.entry(key)
+    }
+
+    /// Commits what `build` makes of [`Fabric::entries`], which then show it. It runs again after a conflict or a
+    /// timeout, so it must expect the keys that it changes, and see for itself whether its work is done.
+    pub async fn change<E: From<Error>>(
+        &self,
+        build: impl FnMut() -> Result<Option<Transaction>, E>,
+    ) -> Result<Option<Revision>, E> {
+        self.shared.change(build).await
+    }
+
+    /// Waits until this node has seen every change that any node had made before this call.
+    pub async fn catch_up(&self) -> Result<(), Error> {
+        if self.is_clustered() { self.shared.catch_up().await } else { Ok(()) }
+    }
+
+    /// Ends at the first change after this call to a node, a disk, an owner or one of [`Fabric::entries`].
+    pub fn changed(&self) -> LocalBoxFuture<'static, ()> {
+        Box::pin(self.shared.mirror.changed.clone().notified_owned())
     }
 
     pub(crate) fn owner(&self, shard: ShardId) -> Option<Arc<Owner>> {
         self.owners.lock().get(&shard)?.upgrade()
     }
 
-    pub(crate) fn all_extents(&self) -> Vec<Arc<Extent>> {
-        self.extents.read().values().cloned().collect()
+    pub(crate) fn extent(&self, id: ExtentId) -> Option<Arc<Extent>> {
+        self.extents.read().get(&id).cloned()
     }
 
     /// In order of sequence.
@@ -178,53 +258,28 @@ impl Fabric {
         self.extents.read().range(id(0)..=id(u64::MAX)).map(|(_, extent)| extent.clone()).collect()
     }
 
-    /// Deletes the extent's doomed files, and forgets it if nothing is left. The caller holds [`Extent::changing`].
-    pub(crate) async fn purge(&self, extent: &Extent) -> Result<(), Error> {
-        extent.purge().await?;
-        if extent.is_gone() {
-            self.extents.write().remove(&extent.id);
+    /// Shows `visit` every extent, and lets other tasks run in between.
+    pub(crate) async fn scan(&self, mut visit: impl FnMut(&Arc<Extent>)) {
+        let mut from = Bound::Unbounded;
+        loop {
+            let step: Vec<_> =
+                self.extents.read().range((from, Bound::Unbounded)).take(SCAN_STEP).map(|(_, it)| it.clone()).collect();
+            step.iter().for_each(&mut visit);
+            let Some(last) = step.get(SCAN_STEP - 1) else { return };
+            from = Bound::Excluded(last.id);
+            self.shared.world.yield_now().await;
         }
-        Ok(())
     }
 
-    /// Runs `job` in the background, with a pause before each run, until the fabric is closed or dropped.
-    fn repeat(self: &Arc<Self>, job: impl AsyncFn(&Self) + 'static) {
-        let (weak, world) = (Arc::downgrade(self), self.shared.world.clone());
+    /// Runs `job` in the background, and waits for what it returns before the next run, until the fabric is closed.
+    pub(crate) fn repeat(self: &Arc<Self>, mut job: impl AsyncFnMut(&Arc<Self>) -> LocalBoxFuture<'static, ()> + 'static) {
+        let this = Arc::downgrade(self);
         self.shared.world.spawn(Box::pin(async move {
-            loop {
-                world.sleep(WATCH_INTERVAL).await;
-                let Some(fabric) = weak.upgrade().filter(|fabric| fabric.shared.may_write()) else { return };
-                job(&fabric).await;
+            while let Some(fabric) = this.upgrade().filter(|fabric| fabric.shared.may_write()) {
+                let pause = job(&fabric).await;
+                drop(fabric);
+                pause.await;
             }
         }));
-    }
-
-    async fn watch(&self) {
-        for member in self.shared.pool.members.iter().filter(|member| member.is_healthy()) {
-            // Writes to open files go on succeeding when their directory has been deleted.
-            let looked = async {
-                member.disk()?.open(LABEL_NAME).await?;
-                member.release_recycled(self.shared.world.monotonic()).await
-            };
-            if let Err(error) = looked.await {
-                member.blame(&error);
-            }
-        }
-        self.update_labels().await;
-        self.shared.pool.measure().await;
-    }
-
-    async fn update_labels(&self) {
-        let mut labelled = self.labelled_revision.lock().await;
-        let Ok(revision) = self.shared.coordinator.revision().await else { return };
-        if !self.shared.may_write() || std::mem::replace(&mut *labelled, revision) == revision {
-            return;
-        }
-        for member in self.shared.pool.members.iter().filter(|member| member.is_healthy()) {
-            let label = DiskLabel { cluster: self.shared.cluster, disk: member.record.id, revision };
-            if let Err(error) = async { label.update(member.disk()?).await }.await {
-                member.blame(&error);
-            }
-        }
     }
 }

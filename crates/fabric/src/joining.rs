@@ -1,4 +1,4 @@
-//! Matching the disks that a node was given with those that the coordinator knows.
+//! Matching a node and its disks with those that the coordinator knows.
 //!
 //! Nothing is written until every disk has been found to belong to this coordinator.
 
@@ -6,14 +6,18 @@ use std::io;
 use std::sync::Arc;
 
 use weft_coordinator::record::{self, Record};
-use weft_coordinator::{Coordinator, Transaction};
+use weft_coordinator::{Coordinator, Revision, Transaction};
 use weft_disk::{Disk, SECTOR_BYTES};
 use weft_runtime::World;
 
-use crate::catalogue::{CLUSTER_KEY, Cluster, DISK_PREFIX, DiskRecord, disk_key};
+use crate::catalogue::*;
 use crate::label::{self, DiskLabel, LABEL_NAME};
-use crate::member::{Member, REPLICA_SUFFIX};
-use crate::{Access, Class, DiskId, DiskState, Error};
+use crate::limits::{LEASE_LIFETIME, TICK};
+use crate::store::{REPLICA_SUFFIX, Store};
+use crate::{Access, Class, DiskId, DiskState, DiskStatus, Error, Fabric, NodeId, Options};
+
+/// One transaction drains all disks of a node.
+const DISKS_MAX: usize = 100;
 
 pub struct DiskConfig {
     pub disk: Arc<dyn Disk>,
@@ -22,84 +26,267 @@ pub struct DiskConfig {
     pub size_bytes: Option<u64>,
 }
 
-/// A member, and the files on its disk.
-pub(crate) type Joined = (Arc<Member>, Vec<String>);
+pub(crate) struct Joined {
+    pub cluster: Cluster,
+    pub node: NodeId,
+    pub arrivals: Vec<Arrival>,
+}
 
-enum Finding {
+/// A disk that the node was given.
+pub(crate) struct Arrival {
+    record: DiskRecord,
+    /// With the names of its files, if it can be used.
+    store: Option<(Store, Vec<String>)>,
+}
+
+pub(crate) enum Finding {
     Labelled(DiskLabel, Vec<String>),
     Blank,
     Broken(String),
+}
+
+/// What the coordinator says before the node joins.
+struct Registry<'a> {
+    world: &'a dyn World,
+    coordinator: &'a dyn Coordinator,
+    cluster: Option<Cluster>,
+    revision: Revision,
+    disks: Vec<(DiskRecord, Revision)>,
+    alive: Vec<String>,
 }
 
 pub(crate) async fn join(
     world: &dyn World,
     coordinator: &dyn Coordinator,
     configs: Vec<DiskConfig>,
-    access: Access,
-) -> Result<(Cluster, Vec<Joined>), Error> {
-    let cluster = coordinator.get(CLUSTER_KEY).await?.map(|entry| Cluster::decode(&entry.value)).transpose()?;
-    let revision = coordinator.revision().await?;
-    let mut found: Vec<(DiskConfig, Finding)> = Vec::new();
+    options: &Options,
+) -> Result<Joined, Error> {
+    let mut found = Vec::new();
     for config in configs {
-        let finding = examine(&*config.disk).await?;
-        if let Finding::Labelled(label, _) = &finding {
-            let twin = found
-                .iter()
-                .find(|(_, other)| matches!(other, Finding::Labelled(other, _) if other.disk == label.disk));
-            vet(config.disk.name(), label, cluster, revision, twin.map(|(twin, _)| twin.disk.name()))?;
-        }
-        found.push((config, finding));
+        found.push((examine(&*config.disk).await?, config));
     }
-    let cluster = match cluster {
-        Some(cluster) => cluster,
-        None if access == Access::ReadOnly => return Err(Error::Refused("no node has stored anything here".into())),
-        None => {
-            let cluster = Cluster { id: world.random(), incarnation: 1 };
-            coordinator
-                .commit(Transaction::default().expect(CLUSTER_KEY, None).put(CLUSTER_KEY, cluster.encode()))
-                .await?;
-            cluster
-        }
-    };
+    let mut registry = Registry::read(world, coordinator).await?;
+    registry.vet(&found)?;
+    let cluster = registry.found_cluster(options.access).await?;
+    // A node that is alone has its cluster's id, and keeps it when others join.
+    let node = options.peering.as_ref().map_or(NodeId(cluster.id), |peering| peering.node);
+    let is_writable = options.access == Access::ReadWrite;
+    let is_draining = is_writable && registry.enlist(node, options).await?;
 
-    let entries = coordinator.list(DISK_PREFIX).await?;
-    let mut unseen = entries.iter().map(|entry| DiskRecord::decode(&entry.value)).collect::<Result<Vec<_>, _>>()?;
-    let mut take = |wanted: &dyn Fn(&DiskRecord) -> bool| Some(unseen.remove(unseen.iter().position(wanted)?));
     // Labels go first, since a disk that has moved leaves its old name to another.
-    found.sort_by_key(|(_, finding)| !matches!(finding, Finding::Labelled(..)));
-    let mut joined = Vec::new();
-    for (DiskConfig { disk, class, size_bytes }, finding) in found {
-        let known = match &finding {
-            Finding::Labelled(label, _) => take(&|record| record.id == label.disk),
-            _ => take(&|record| record.name == disk.name()),
+    found.sort_by_key(|(finding, _)| !matches!(finding, Finding::Labelled(..)));
+    let mut arrivals = Vec::new();
+    for (finding, config) in found {
+        arrivals.extend(registry.admit(node, finding, config, options.access, is_draining).await?);
+    }
+    for (record, revision) in registry.disks.iter().filter(|(it, _)| is_writable && it.node == node) {
+        if record.state != DiskState::Missing && record.duty != Duty::Removed {
+            registry.store(&DiskRecord { state: DiskState::Missing, ..record.clone() }, Some(*revision)).await?;
+        }
+    }
+    Ok(Joined { cluster, node, arrivals })
+}
+
+impl<'a> Registry<'a> {
+    async fn read(world: &'a dyn World, coordinator: &'a dyn Coordinator) -> Result<Self, Error> {
+        let cluster = coordinator.get(CLUSTER_KEY).await?.map(|entry| Cluster::decode(&entry.value)).transpose()?;
+        let mut disks = Vec::new();
+        for entry in coordinator.list(DISK_PREFIX).await? {
+            disks.push((DiskRecord::decode(&entry.value)?, entry.revision));
+        }
+        let alive = coordinator.list(ALIVE_PREFIX).await?.into_iter().map(|entry| entry.key).collect();
+        Ok(Self { world, coordinator, cluster, revision: coordinator.revision().await?, disks, alive })
+    }
+
+    fn vet(&self, found: &[(Finding, DiskConfig)]) -> Result<(), Error> {
+        if found.len() > DISKS_MAX {
+            return Err(Error::Refused(format!("a node has at most {DISKS_MAX} disks")));
+        }
+        let labelled = found.iter().filter_map(|(finding, config)| match finding {
+            Finding::Labelled(label, _) => Some((label, config.disk.name())),
+            _ => None,
+        });
+        for (index, (label, name)) in labelled.clone().enumerate() {
+            let twin = labelled.clone().take(index).find(|(other, _)| other.disk == label.disk);
+            let is_listed = self.disks.iter().any(|(record, _)| record.id == label.disk);
+            let fault = match (self.cluster, twin) {
+                (None, _) => "holds a pool's data, but the coordinator is empty; \
+                              start with that pool's data directory or etcd, or if that is lost, run weft recover"
+                    .into(),
+                (Some(cluster), _) if cluster.id != label.cluster.id => {
+                    format!("belongs to another pool ({:016x}); leave it out, or empty it to use it here", label.cluster.id)
+                }
+                (Some(it), _) if (it.incarnation, self.revision) < (label.cluster.incarnation, label.revision) => {
+                    "has seen a later state of the coordinator; use the newest one, not a backup, or run weft recover".into()
+                }
+                (Some(cluster), _) if cluster.incarnation > label.cluster.incarnation && !is_listed => {
+                    "was not there when the coordinator was rebuilt; leave it out, or empty it to use it again".into()
+                }
+                (_, Some((_, twin))) => format!("is a copy of disk {twin:?}; leave one of them out"),
+                _ => continue,
+            };
+            return Err(Error::Refused(format!("disk {name:?} {fault}")));
+        }
+        Ok(())
+    }
+
+    async fn found_cluster(&mut self, access: Access) -> Result<Cluster, Error> {
+        loop {
+            if let Some(cluster) = self.cluster {
+                return Ok(cluster);
+            } else if access == Access::ReadOnly {
+                return Err(Error::Refused("no node has stored anything here".into()));
+            }
+            let cluster = Cluster { id: self.world.random(), incarnation: 1 };
+            let first = Transaction::default().expect(CLUSTER_KEY, None).put(CLUSTER_KEY, cluster.encode());
+            match self.coordinator.commit(first).await {
+                Ok(_) | Err(weft_coordinator::Error::Conflict) => *self = Self::read(self.world, self.coordinator).await?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Says whether the node is being drained.
+    async fn enlist(&self, id: NodeId, options: &Options) -> Result<bool, Error> {
+        let (key, address) = (node_key(id), options.peering.as_ref().map(|peering| peering.address));
+        let deadline = self.world.monotonic() + 2 * LEASE_LIFETIME;
+        loop {
+            let entry = self.coordinator.get(&key).await?;
+            let before = entry.as_ref().map(|entry| NodeRecord::decode(&entry.value)).transpose()?;
+            let is_draining = before.as_ref().is_some_and(|before| before.is_draining);
+            let record = NodeRecord { id, name: options.name.clone(), rack: options.rack.clone(), address, is_draining };
+            if before.as_ref() == Some(&record) {
+                return Ok(is_draining);
+            }
+            let elsewhere = before.and_then(|before| before.address).filter(|&before| Some(before) != address);
+            let mut put = Transaction::default().expect(&key, entry.map(|it| it.revision)).put(&key, record.encode());
+            put.expectations.extend(elsewhere.map(|_| (alive_key(id), None)));
+            match (self.coordinator.commit(put).await, elsewhere) {
+                (Err(weft_coordinator::Error::Conflict), _) if self.world.monotonic() < deadline => {
+                    self.world.sleep(TICK).await;
+                }
+                (Err(weft_coordinator::Error::Conflict), Some(other)) => {
+                    let remedy = "stop that one, or give a new --data";
+                    return Err(Error::Refused(format!("a node with this data directory's identity runs at {other}; {remedy}")));
+                }
+                (committed, _) => return Ok(committed.map(|_| is_draining)?),
+            }
+        }
+    }
+
+    /// Takes the disk's record out of `self.disks`.
+    async fn admit(
+        &mut self,
+        node: NodeId,
+        finding: Finding,
+        DiskConfig { disk, class, size_bytes }: DiskConfig,
+        access: Access,
+        is_draining: bool,
+    ) -> Result<Option<Arrival>, Error> {
+        let is_this = |(record, _): &(DiskRecord, _)| match &finding {
+            Finding::Labelled(label, _) => record.id == label.disk,
+            _ => record.node == node && record.name == disk.name() && record.duty != Duty::Removed,
         };
-        let id = match &finding {
+        let (known, revision) = self.disks.iter().position(is_this).map(|index| self.disks.remove(index)).unzip();
+        let mut id = match &finding {
             Finding::Labelled(label, _) => label.disk,
-            _ => known.as_ref().map_or_else(|| DiskId(world.random()), |record| record.id),
+            _ => known.as_ref().map_or_else(|| DiskId(self.world.random()), |record| record.id),
         };
+        let mut duty = known.as_ref().map_or(if is_draining { Duty::Draining } else { Duty::Serving }, |it| it.duty);
+        let is_in_use = |it: &DiskRecord| it.node != node && it.state == DiskState::Healthy && self.alive.contains(&alive_key(it.node));
         let names = match finding {
+            _ if duty == Duty::Removed => {
+                (id, duty) = (DiskId(self.world.random()), Duty::Serving);
+                Err(DiskState::Failed("it was removed from the pool; empty it to use it again".into()))
+            }
+            _ if known.as_ref().is_some_and(is_in_use) => {
+                return Err(Error::Refused(format!("disk {:?} is a copy of one that another node uses", disk.name())));
+            }
             Finding::Labelled(_, names) => Ok(names),
             Finding::Broken(reason) => Err(DiskState::Failed(reason)),
             // Wiped, or a mount point with nothing mounted on it.
             Finding::Blank if known.is_some() => Err(DiskState::Missing),
-            Finding::Blank if access == Access::ReadOnly => continue,
-            Finding::Blank => match (DiskLabel { cluster, disk: id, revision }).create(&*disk).await {
-                Ok(()) => Ok(Vec::new()),
-                Err(error) => Err(DiskState::Failed(format!("cannot write its label: {error}"))),
-            },
+            Finding::Blank if access == Access::ReadOnly => return Ok(None),
+            Finding::Blank => {
+                let cluster = self.cluster.expect("the cluster exists before a disk joins");
+                let labelled = DiskLabel { cluster, disk: id, revision: self.revision }.create(&*disk).await;
+                labelled.map(|()| Vec::new()).map_err(|error| DiskState::Failed(format!("cannot write its label: {error}")))
+            }
         };
-        let record = DiskRecord { id, name: disk.name().to_owned(), class };
-        if access == Access::ReadWrite && names.is_ok() && known.as_ref() != Some(&record) {
-            coordinator.commit(Transaction::default().put(disk_key(id), record.encode())).await?;
+        let state = names.as_ref().map_or_else(Clone::clone, |_| DiskState::Healthy);
+        let record = DiskRecord { id, node, name: disk.name().to_owned(), class, device: disk.device(), state, duty };
+        let is_listed = names.is_ok() || known.as_ref().is_some_and(|known| known.id == id);
+        if access == Access::ReadWrite && is_listed && known.as_ref() != Some(&record) {
+            self.store(&record, revision).await?;
         }
-        let usable = names.as_ref().map(|_| disk).map_err(Clone::clone);
-        joined.push((Arc::new(Member::new(record, usable, size_bytes)), names.unwrap_or_default()));
+        Ok(Some(Arrival { record, store: names.ok().map(|names| (Store::new(id, disk, size_bytes), names)) }))
     }
-    joined.extend(unseen.into_iter().map(|record| (Arc::new(Member::absent(record)), Vec::new())));
-    Ok((cluster, joined))
+
+    async fn store(&self, record: &DiskRecord, revision: Option<Revision>) -> Result<(), Error> {
+        let key = disk_key(record.id);
+        self.coordinator.commit(Transaction::default().expect(&key, revision).put(key, record.encode())).await?;
+        Ok(())
+    }
 }
 
-async fn examine(disk: &dyn Disk) -> Result<Finding, Error> {
+impl Fabric {
+    /// Takes a disk into use while the node runs. A blank one is new, whatever had its name before.
+    pub async fn add_disk(&self, config: DiskConfig) -> Result<DiskId, Error> {
+        let (shared, name) = (&self.shared, config.disk.name().to_owned());
+        let refuse = |fault: &str| Err(Error::Refused(format!("disk {name:?} {fault}")));
+        let found = [(examine(&*config.disk).await?, config)];
+        let mut registry = Registry::read(&*shared.world, &*shared.coordinator).await?;
+        registry.vet(&found)?;
+        let ([(finding, config)], stores) = (found, shared.pool.stores());
+        match &finding {
+            _ if stores.len() >= DISKS_MAX => return refuse(&format!("is more than the {DISKS_MAX} that a node can have")),
+            Finding::Labelled(label, _) if stores.iter().any(|it| it.id == label.disk) => return refuse("is in use already"),
+            Finding::Broken(reason) => return refuse(&format!("cannot be used: {reason}")),
+            Finding::Blank => registry.disks.clear(),
+            Finding::Labelled(..) => {}
+        }
+        let is_draining = shared.mirror.get::<NodeRecord>(&node_key(shared.node)).is_some_and(|(it, _)| it.is_draining);
+        let arrival = registry.admit(shared.node, finding, config, Access::ReadWrite, is_draining).await?;
+        let arrival = arrival.expect("only a check leaves a disk out");
+        if let DiskState::Failed(reason) = &arrival.record.state {
+            return refuse(&format!("cannot be used: {reason}"));
+        }
+        let id = arrival.record.id;
+        shared.catch_up().await?;
+        self.strays.lock().retain(|stray| stray.name != name);
+        self.attach(vec![arrival]).await;
+        Ok(id)
+    }
+
+    pub(crate) async fn attach(&self, arrivals: Vec<Arrival>) {
+        let shared = &self.shared;
+        for Arrival { record, store } in arrivals {
+            let store = store.map(|(store, names)| {
+                store.take_stock(names, shared.world.monotonic(), |id| Some(self.extent(id)?.status().file_bytes));
+                Arc::new(store)
+            });
+            if let Some(store) = store.as_ref().filter(|_| shared.may_write())
+                && let Err(error) = store.note_revision(shared.cluster, shared.mirror.revision()).await
+            {
+                store.blame(&error);
+            }
+            let revision = shared.mirror.revision_of(&disk_key(record.id));
+            match revision {
+                None => self.strays.lock().push(DiskStatus::of(&record)),
+                Some(revision) => shared.pool.change(|facts| {
+                    let disk = facts.disks.entry(record.id).or_default();
+                    (disk.store, disk.is_given) = (store, true);
+                    if !shared.may_write() {
+                        disk.record = Some((Arc::new(record), revision));
+                    }
+                }),
+            }
+        }
+        self.measure_all().await;
+    }
+}
+
+pub(crate) async fn examine(disk: &dyn Disk) -> Result<Finding, Error> {
     let read = async {
         let names = disk.list().await?;
         let is_labelled = names.iter().any(|name| name == LABEL_NAME);
@@ -118,26 +305,4 @@ async fn examine(disk: &dyn Disk) -> Result<Finding, Error> {
             Err(newer) => return Err(Error::Refused(format!("disk {:?}: {newer}", disk.name()))),
         },
     })
-}
-
-fn vet(
-    name: &str,
-    label: &DiskLabel,
-    cluster: Option<Cluster>,
-    revision: u64,
-    twin: Option<&str>,
-) -> Result<(), Error> {
-    let fault = match (cluster, twin) {
-        (None, _) => "holds a pool's data, but the coordinator is empty; start with that pool's data directory".into(),
-        (Some(cluster), _) if cluster.id != label.cluster.id => {
-            format!("belongs to another pool ({:016x}); leave it out, or empty it to use it here", label.cluster.id)
-        }
-        (Some(cluster), _) if (cluster.incarnation, revision) < (label.cluster.incarnation, label.revision) => format!(
-            "has seen revision {} of the coordinator, which is now at {revision}; start with the newest data directory, not a backup",
-            label.revision
-        ),
-        (_, Some(twin)) => format!("is a copy of disk {twin:?}; leave one of them out"),
-        _ => return Ok(()),
-    };
-    Err(Error::Refused(format!("disk {name:?} {fault}")))
 }

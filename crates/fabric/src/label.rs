@@ -35,7 +35,7 @@ impl Record for DiskLabel {
 /// The first sector of every replica.
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ReplicaLabel {
-    pub cluster: Cluster,
+    pub cluster: u64,
     pub extent: ExtentId,
     pub stream: StreamKind,
     pub salt: u64,

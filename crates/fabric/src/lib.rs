@@ -1,22 +1,39 @@
 //! Replicated append-only extents.
 //!
-//! A [`Fabric`] pools the node's disks. A shard's [`Owner`] appends through [`Stream`]s and reads by [`Address`]. An
-//! append is acknowledged only when it and all earlier appends to its extent are on stable storage on every replica.
+//! A [`Fabric`] is one node's part of the pool. A shard's [`Owner`] appends through [`Stream`]s and reads by [`Address`].
+//! An append is acknowledged only when it and all earlier appends to its extent are on stable storage on every replica.
 //! Once sealed, an extent never changes, though its replicas may.
 
 mod append;
+mod asking;
+mod balance;
 mod catalogue;
 mod extent;
 mod fabric;
+mod gossip;
+mod health;
+mod host;
 mod joining;
 mod label;
+mod leaving;
+mod limits;
 mod member;
+mod mirror;
 mod owner;
+mod placement;
+mod plan;
 mod pool;
 mod recovery;
 mod repair;
+mod request;
+mod rewrite;
+mod scrub;
+mod session;
+mod store;
 mod stream;
+mod succession;
 mod tail;
+mod upkeep;
 mod walk;
 
 use std::fmt;
@@ -25,12 +42,14 @@ use serde::{Deserialize, Serialize};
 
 pub use append::{APPEND_BYTES_MAX, checksum};
 pub use extent::{Extent, ExtentStatus};
-pub use fabric::{Access, Fabric, Health};
+pub use fabric::{Access, Fabric, Options, Peering};
+pub use health::{DiskState, DiskStatus, Health, NodeStatus};
 pub use joining::DiskConfig;
-pub use member::{DiskState, DiskStatus};
+pub use leaving::Leaver;
 pub use owner::Owner;
 pub use pool::Room;
 pub use stream::{Appended, Stream};
+pub use succession::Task;
 pub use walk::{Found, Step, Walk};
 
 pub const COPIES_MAX: u8 = 3;
@@ -40,6 +59,9 @@ pub struct ShardId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DiskId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u64);
 
 /// An extent's number within its shard: the epoch that made it, then a counter. It only grows, and is never 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -112,7 +134,7 @@ pub enum Error {
     /// The shard was closed or has a later owner, or the fabric is open only for reading.
     #[error("this owner may no longer change the shard")]
     Fenced,
-    /// The disks and the coordinator do not belong together. An administrator must act.
+    /// The disks and the coordinator do not belong together, or a step would endanger data. An administrator must act.
     #[error("{0}")]
     Refused(String),
     #[error(transparent)]
@@ -128,6 +150,12 @@ impl fmt::Display for ShardId {
 }
 
 impl fmt::Display for DiskId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
+impl fmt::Display for NodeId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:016x}", self.0)
     }

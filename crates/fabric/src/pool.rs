@@ -1,129 +1,291 @@
-//! The disks as a whole: how much fits, and where a new replica goes. Disks on one device are one place.
+//! All disks: what the coordinator, the peers' reports and this node's own experience say of each, and how much fits.
+//!
+//! Every change makes a new [`Map`], which is all that placement, repair and status look at.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
+use weft_coordinator::Revision;
+use weft_runtime::World;
+use xxhash_rust::xxh3::xxh3_64;
 
-use crate::member::{Member, Space};
-use crate::{COPIES_MAX, Class, Copies, DiskId, Error, ExtentId, StreamKind};
+use crate::catalogue::{DiskRecord, Duty, NodeRecord};
+use crate::limits::{STRIKE_LIFETIME, STRIKES_MAX, SUSPICION_MIN};
+use crate::member::{Member, Place, Pulse, Rack, Route, Size, Standing};
+use crate::request::Report;
+use crate::store::Store;
+use crate::{COPIES_MAX, Copies, DiskId, DiskState, NodeId, Options};
 
 /// How many bytes fit when each is stored `copies` times on different places.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Room {
     pub copies: u64,
+    /// False while there are too few places for the copies that a write must have.
+    pub is_writable: bool,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
     /// Free for the node's own work. It may reach into the share of a file system that clients must leave free.
     pub emergency_free_bytes: u64,
+    /// What the shards of other nodes hold.
+    pub foreign_bytes: u64,
 }
 
 pub(crate) struct Pool {
-    pub members: Vec<Arc<Member>>,
-    /// Replicas placed on each member lately. Held while choosing, so that no room is given out twice.
-    loads: Mutex<Vec<u64>>,
-    summary: RwLock<Summary>,
+    world: Arc<dyn World>,
+    node: NodeId,
+    min_copies: usize,
+    repair_after: Duration,
+    facts: Mutex<Facts>,
+    map: RwLock<Arc<Map>>,
 }
 
 #[derive(Default)]
-struct Summary {
-    places: usize,
+pub(crate) struct Facts {
+    pub disks: BTreeMap<DiskId, DiskFacts>,
+    pub nodes: BTreeMap<NodeId, NodeFacts>,
+}
+
+#[derive(Default)]
+pub(crate) struct DiskFacts {
+    pub record: Option<(Arc<DiskRecord>, Revision)>,
+    pub store: Option<Arc<Store>>,
+    /// This node was told to use it.
+    pub is_given: bool,
+    pub used_bytes: u64,
+    /// Replicas that this node placed on it lately.
+    pub load: u64,
+    size: Size,
+    /// Cleared by the first good report after this time.
+    suspect_until: Option<Duration>,
+    last_strike: Duration,
+    pulse: Arc<Pulse>,
+}
+
+pub(crate) struct NodeFacts {
+    pub record: NodeRecord,
+    pub down_since: Option<Duration>,
+    /// `None` while it does not answer.
+    pub report: Option<Report>,
+    /// The last that it reported.
+    pub live_bytes: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Map {
+    pub members: BTreeMap<DiskId, Member>,
+    /// Those that take writes.
+    pub places: usize,
+    /// With those that are expected back.
+    pub expected_places: usize,
+    /// With those that are gone, until an administrator removes them.
+    pub known_places: usize,
+    /// Whether places are nodes.
+    pub is_spread: bool,
+    /// Grows whenever a disk's standing or place changes.
+    pub generation: u64,
+    /// By the number of copies that is asked for.
     rooms: [Room; COPIES_MAX as usize],
 }
 
 impl Pool {
-    pub fn new(members: Vec<Arc<Member>>) -> Self {
-        Self { loads: Mutex::new(vec![0; members.len()]), members, summary: RwLock::default() }
+    pub fn new(world: Arc<dyn World>, node: NodeId, options: &Options) -> Self {
+        let (min_copies, repair_after) = (options.min_copies.into(), options.repair_after);
+        Self { world, node, min_copies, repair_after, facts: Mutex::default(), map: RwLock::default() }
     }
 
-    pub fn member(&self, id: DiskId) -> Option<&Arc<Member>> {
-        self.members.iter().find(|member| member.record.id == id)
-    }
-
-    pub fn places(&self) -> usize {
-        self.summary.read().places
+    pub fn map(&self) -> Arc<Map> {
+        self.map.read().clone()
     }
 
     pub fn room(&self, copies: Copies) -> Room {
-        let summary = self.summary.read();
-        summary.rooms[copies.within(summary.places) - 1]
+        self.map.read().room(copies)
     }
 
-    /// Asks the hosts for their free space.
-    pub async fn measure(&self) {
-        for member in self.members.iter().filter(|member| member.is_healthy()) {
-            let sharers = self.members.iter().filter(|other| other.place() == member.place()).count();
-            if let Err(error) = member.measure(sharers.max(1) as u64).await {
-                member.blame(&error);
-            }
-        }
-        self.summarise();
+    pub fn look<T>(&self, look: impl FnOnce(&Facts) -> T) -> T {
+        look(&self.facts.lock())
     }
 
-    /// To be called after a member's space or health has changed.
+    /// No other change comes between the map that `change` may read and the one that shows its result.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Facts) -> T) -> T {
+        let mut facts = self.facts.lock();
+        let result = change(&mut facts);
+        let map = Arc::new(self.draw(&facts));
+        *self.map.write() = map;
+        result
+    }
+
+    /// To be called after a local disk's size or health has changed, and now and then for the time that has passed.
     pub fn summarise(&self) {
-        let mut summary = self.summary.write();
-        let mut places = BTreeMap::<u64, Vec<Space>>::new();
-        for member in &self.members {
-            if let Some(place) = member.place() {
-                places.entry(place).or_default().push(member.space());
-            }
-        }
-        summary.places = places.len();
-        for (room, copies) in summary.rooms.iter_mut().zip(1..) {
-            let fitting = |bytes: fn(&Space) -> u64| {
-                fitting_bytes(places.values().map(|disks| disks.iter().map(bytes).sum()).collect(), copies)
-            };
-            *room = Room {
-                copies,
-                capacity_bytes: fitting(|space| space.capacity_bytes),
-                free_bytes: fitting(|space| space.capacity_bytes.saturating_sub(space.used_bytes)),
-                emergency_free_bytes: fitting(|space| space.limit_bytes.saturating_sub(space.used_bytes)),
-            };
-        }
+        self.change(|_| ());
     }
 
-    /// Picks disks on different places until `extent`, which `holders` have, would have `copies`, and books the space.
-    pub fn book(
-        &self,
-        extent: ExtentId,
-        stream: StreamKind,
-        bytes: u32,
-        copies: Copies,
-        holders: &[Arc<Member>],
-    ) -> Result<Vec<Arc<Member>>, Error> {
-        let mut loads = self.loads.lock();
-        self.summarise();
-        if self.places() == 0 {
-            return Err(Error::Unavailable("no disk is healthy".into()));
-        }
-        let mut ranked: Vec<_> = self.members.iter().map(|member| (member, member.space())).enumerate().collect();
-        ranked.retain(|(_, (member, space))| {
-            member.is_healthy() && space.used_bytes + u64::from(bytes) <= space.limit_bytes
+    pub fn stores(&self) -> Vec<Arc<Store>> {
+        self.look(|facts| facts.disks.values().filter_map(|disk| disk.store.clone()).collect())
+    }
+
+    /// Avoids a disk until it is heard of again. One that was late is avoided for longer each time.
+    pub fn suspect(&self, disk: DiskId, was_late: bool) {
+        let now = self.world.monotonic();
+        self.change(|facts| facts.disks.entry(disk).or_default().suspect(now, was_late));
+    }
+
+    /// Takes note of a node's report, or of its silence.
+    pub fn hear(&self, node: NodeId, report: Option<Report>) {
+        let (now, is_needy) = (self.world.monotonic(), !self.room(Copies::Auto).is_writable);
+        self.change(|facts| {
+            for (id, disk) in &mut facts.disks {
+                if disk.record.as_ref().is_none_or(|(record, _)| record.node != node) {
+                    continue;
+                }
+                let Some(size) = report.as_ref().and_then(|report| report.disks.get(id)) else {
+                    disk.suspect(now, false);
+                    continue;
+                };
+                disk.size = *size;
+                disk.suspect_until.take_if(|until| *until <= now || is_needy);
+                if now > disk.last_strike + STRIKE_LIFETIME {
+                    disk.pulse.strikes.store(0, Ordering::Relaxed);
+                }
+            }
+            if let Some(facts) = facts.nodes.get_mut(&node) {
+                facts.live_bytes = report.as_ref().map_or(facts.live_bytes, |report| report.live_bytes);
+                facts.report = report;
+            }
         });
-        ranked.sort_by_key(|&(index, (member, space))| {
-            let free_bytes = space.capacity_bytes.saturating_sub(space.used_bytes);
-            let is_too_slow = stream != StreamKind::Data && member.record.class != Class::Fast;
-            (free_bytes < bytes.into(), is_too_slow, Reverse(free_bytes / (1 + loads[index])))
-        });
-        let mut places: Vec<_> = holders.iter().map(|holder| holder.place()).collect();
-        let wanted = copies.within(self.places());
-        ranked.retain(|(_, (member, _))| {
-            let is_picked = places.len() < wanted && !places.contains(&member.place());
-            places.extend(is_picked.then(|| member.place()));
-            is_picked
-        });
-        if places.len() < wanted {
-            return Err(Error::NoSpace);
+    }
+
+    fn draw(&self, facts: &Facts) -> Map {
+        let listed = || facts.disks.values().filter_map(|disk| Some((disk, disk.record.as_ref()?)));
+        let mut nodes = listed().filter(|(_, (record, _))| record.duty == Duty::Serving).map(|(_, (disk, _))| disk.node);
+        let is_spread = nodes.next().is_some_and(|first| nodes.any(|node| node != first));
+        let members = listed().map(|(disk, listed)| (listed.0.id, self.member(facts, disk, listed, is_spread)));
+        let (members, before): (BTreeMap<_, _>, _) = (members.collect(), self.map());
+
+        let places = |is_counted: &dyn Fn(&Member) -> bool| {
+            let counted = members.values().filter(|member| member.record.duty == Duty::Serving && is_counted(member));
+            counted.map(|member| member.place).collect::<BTreeSet<_>>().len()
+        };
+        let outline = |member: &Member| (member.id(), member.standing, member.place, member.rack, member.record.duty);
+        let is_same = members.values().map(outline).eq(before.members.values().map(outline));
+        let is_wanted = |member: &Member| facts.disks[&member.id()].is_given || member.used_bytes > 0;
+        let mut map = Map {
+            places: places(&|member| member.standing == Standing::Sound),
+            expected_places: places(&|member| member.standing <= Standing::Away),
+            known_places: places(&|member| is_spread || member.standing <= Standing::Away || is_wanted(member)),
+            is_spread,
+            generation: before.generation + u64::from(!is_same),
+            members,
+            rooms: Default::default(),
+        };
+        let others = facts.nodes.values().filter(|node| node.record.id != self.node && node.down_since.is_none());
+        let foreign_bytes = others.map(|node| node.live_bytes).sum();
+        map.rooms = std::array::from_fn(|index| map.measure(index + 1, self.min_copies, foreign_bytes));
+        map
+    }
+
+    fn member(&self, facts: &Facts, disk: &DiskFacts, listed: &(Arc<DiskRecord>, Revision), is_spread: bool) -> Member {
+        let (record, revision) = listed.clone();
+        let node = facts.nodes.get(&record.node);
+        let route = match (&disk.store, node.and_then(|node| node.record.address)) {
+            _ if record.duty == Duty::Removed => Route::None,
+            (Some(store), _) => Route::Local(store.clone()),
+            (None, Some(address)) if record.node != self.node && record.state != DiskState::Missing => {
+                Route::Remote(address)
+            }
+            _ => Route::None,
+        };
+        let is_replaced = |node: &NodeFacts| {
+            facts.nodes.values().any(|other| other.down_since.is_none() && other.record.address == node.record.address)
+        };
+        let (is_broken, is_heard) = match (&route, node) {
+            (Route::Local(store), _) => (!store.is_healthy(), true),
+            (Route::Remote(_), Some(node @ NodeFacts { down_since: Some(since), .. })) => {
+                let is_overdue = self.world.monotonic() >= *since + self.repair_after || is_replaced(node);
+                (is_overdue || record.state != DiskState::Healthy, false)
+            }
+            (Route::Remote(_), _) => (record.state != DiskState::Healthy, disk.size.limit_bytes > 0),
+            _ => (true, false),
+        };
+        let standing = match (record.duty, is_heard && disk.suspect_until.is_none()) {
+            (Duty::Removed, _) => Standing::Removed,
+            _ if is_broken => Standing::Gone,
+            (Duty::Serving, true) => Standing::Sound,
+            (Duty::Serving, false) => Standing::Away,
+            (Duty::Draining, true) => Standing::Leaving,
+            (Duty::Draining, false) => Standing::Gone,
+        };
+        // The number of a device that is not there may be another's by now.
+        let device = if matches!(route, Route::None) { record.id.0 } else { record.device };
+        let place = Place(record.node, if is_spread { 0 } else { device });
+        let rack = node.and_then(|node| node.record.rack.as_ref()).filter(|_| is_spread);
+        let rack = rack.map_or(Rack::Only(place), |name| Rack::Named(xxh3_64(name.as_bytes())));
+        let (size, pulse) = (disk.store.as_ref().map_or(disk.size, |store| store.size()), disk.pulse.clone());
+        Member { record, revision, standing, place, rack, size, used_bytes: disk.used_bytes, route, pulse }
+    }
+}
+
+impl DiskFacts {
+    fn suspect(&mut self, now: Duration, was_late: bool) {
+        if self.suspect_until.is_some() {
+            return;
         }
-        loads.iter_mut().for_each(|load| *load /= 2);
-        for &(index, (member, _)) in &ranked {
-            loads[index] += 1;
-            member.book(extent, bytes);
+        self.pulse.alarms.fetch_add(1, Ordering::Relaxed);
+        self.suspect_until = Some(now);
+        if was_late {
+            let strikes = self.pulse.strikes.load(Ordering::Relaxed);
+            self.pulse.strikes.store(STRIKES_MAX.min(strikes + 1), Ordering::Relaxed);
+            (self.suspect_until, self.last_strike) = (Some(now + SUSPICION_MIN * (1 << strikes)), now);
         }
-        self.summarise();
-        Ok(ranked.into_iter().map(|(_, (member, _))| member.clone()).collect())
+    }
+}
+
+impl Map {
+    pub fn room(&self, copies: Copies) -> Room {
+        self.rooms[copies.within(usize::MAX) - 1]
+    }
+
+    /// Those that take writes.
+    pub fn sound(&self) -> impl Iterator<Item = &Member> {
+        self.members.values().filter(|member| member.standing == Standing::Sound)
+    }
+
+    pub fn standing(&self, disk: DiskId) -> Standing {
+        self.members.get(&disk).map_or(Standing::Gone, |member| member.standing)
+    }
+
+    /// Whether new appends may go to these disks.
+    pub fn suits(&self, disks: &[DiskId], copies: Copies) -> bool {
+        let place = |disk| self.members.get(disk).filter(|member| member.standing == Standing::Sound).map(|m| m.place);
+        let is_apart = |(index, disk)| place(disk).is_some() && disks[..index].iter().all(|it| place(it) != place(disk));
+        disks.len() as u64 == self.room(copies).copies && disks.iter().enumerate().all(is_apart)
+    }
+
+    /// How many of `bytes` fit when they are stored `copies` times on the disks that stand no worse than `worst`.
+    pub fn fitting(&self, copies: u64, worst: Standing, bytes: impl Fn(&Member) -> u64) -> u64 {
+        let mut places = BTreeMap::<Place, u64>::new();
+        for member in self.members.values().filter(|it| it.standing <= worst && it.standing != Standing::Leaving) {
+            *places.entry(member.place).or_default() += bytes(member);
+        }
+        fitting_bytes(places.into_values().collect(), copies)
+    }
+
+    fn measure(&self, asked: usize, min_copies: usize, foreign_bytes: u64) -> Room {
+        let least = if self.is_spread { asked.min(min_copies).min(self.known_places) } else { 1 };
+        let copies = asked.min(self.places).max(least) as u64;
+        let emergency_bytes = |member: &Member| member.size.limit_bytes.saturating_sub(member.used_bytes);
+        Room {
+            copies,
+            is_writable: self.places >= least,
+            // A reboot must not make the pool look overfull.
+            capacity_bytes: self.fitting(copies, Standing::Away, |member| member.size.capacity_bytes),
+            free_bytes: self.fitting(copies, Standing::Sound, Member::free_bytes),
+            emergency_free_bytes: self.fitting(copies, Standing::Sound, emergency_bytes),
+            foreign_bytes: foreign_bytes / copies,
+        }
     }
 }
 

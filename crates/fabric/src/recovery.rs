@@ -1,27 +1,40 @@
-//! Finding where an extent that was left open ends, and sealing it there.
+//! Fencing an extent that was left open, finding where it ends, and sealing it there.
 //!
 //! Any one replica has everything that was acknowledged, so the extent reaches as far as any replica shows. Each append
 //! carries the length acknowledged before it: damage below that is rot, and never shortens the extent. Above it,
 //! damage is taken for a torn write, but only on the word of a replica that could be read to its end.
 
-use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::future::join_all;
 use weft_coordinator::record;
-use weft_disk::Flush;
 
 use crate::append::{Header, Kind, SECTOR};
 use crate::catalogue::State;
 use crate::label::{self, ReplicaLabel};
 use crate::member::Member;
+use crate::request::Operation;
 use crate::walk::Reader;
 use crate::{Error, Extent, Owner, Step, StreamKind, Walk};
 
+/// The disks that are thought to be down are asked only if the others cannot tell.
 pub(crate) async fn recover(owner: &Owner, extent: &Arc<Extent>) -> Result<(), Error> {
-    let record = extent.record();
-    let may_write = extent.shared.may_write();
-    let _working = may_write.then(|| owner.enter()).transpose()?;
-    let mut walk = Walk::new(extent.clone(), extent.members(), 0, record.file_bytes);
+    let (all, mut near) = (extent.members(), extent.members());
+    near.retain(|member| member.is_up() || member.store().is_some());
+    match recover_from(owner, extent, &near).await {
+        Err(Error::Unavailable(_)) if near.len() < all.len() => recover_from(owner, extent, &all).await,
+        recovered => recovered,
+    }
+}
+
+async fn recover_from(owner: &Owner, extent: &Arc<Extent>, members: &[Member]) -> Result<(), Error> {
+    let (record, epoch, may_write) = (extent.record(), owner.epoch, extent.shared.may_write());
+    let fence = async |member: &Member| {
+        extent.ask(member, Operation::Fence { epoch }, Vec::new()).await.ok().map(|(end, _)| (member.clone(), end))
+    };
+    let (fenced, ends): (Vec<_>, Vec<_>) = join_all(members.iter().map(fence)).await.into_iter().flatten().unzip();
+    let mut walk = Walk::new(extent.clone(), fenced, 0..ends.into_iter().max().unwrap_or(0), false);
     let mut labelled = Vec::new();
     for reader in &mut walk.readers {
         labelled.push(has_label(extent, reader).await?);
@@ -42,36 +55,33 @@ pub(crate) async fn recover(owner: &Owner, extent: &Arc<Extent>) -> Result<(), E
         }
     }
 
+    let answering = walk.readers.iter().filter(|reader| !reader.is_lost).count();
     let knows_the_end = |(reader, &has_label): (&Reader, &bool)| has_label && reader.unknown_at < Some(length);
-    let is_certain =
-        is_marked || record.state == State::Creating || walk.readers.iter().zip(&labelled).any(knows_the_end);
-    // Sealing would doom an absent replica, which may have what has rotted here.
-    let is_certain = is_certain && !(first_gap < acknowledged && walk.readers.len() < record.replicas.len());
-    let mut complete = Vec::new();
-    for (reader, lacking) in
-        walk.readers.iter().zip(lacking).filter(|(reader, _)| is_certain && reader.member.is_healthy())
-    {
-        match complete_replica(extent, &reader.member, lacking).await {
-            Ok(()) => complete.push(reader.member.clone()),
-            Err(error) => drop(reader.member.blame(&error)),
+    let is_certain = (is_marked && answering > 0) || walk.readers.iter().zip(&labelled).any(knows_the_end);
+    // An absent replica may have what has rotted here, and with it a later end.
+    let is_certain = is_certain && !(first_gap < acknowledged && answering < extent.members().len());
+    let is_void = record.state == State::Creating || extent.members().is_empty();
+    let complete = async |(reader, lacking): (&Reader, Vec<(u32, Bytes)>)| {
+        for (offset, append) in lacking.into_iter().filter(|_| may_write) {
+            extent.ask(&reader.member, Operation::Append { epoch, offset }, vec![append]).await.ok()?;
         }
-    }
-    if !is_certain || (complete.is_empty() && length > SECTOR) {
-        let error =
-            Error::Unavailable(format!("the disks that are present cannot say what extent {} holds", extent.id));
-        if record.stream == StreamKind::Journal {
-            return Err(error);
-        }
-        tracing::error!(%error, "it stays open until its disk is back");
+        // Its disk may have failed to flush for the fence.
+        let is_usable = !may_write || extent.ask(&reader.member, Operation::Confirm { epoch }, Vec::new()).await.is_ok();
+        is_usable.then(|| reader.member.clone())
+    };
+    let readers = walk.readers.iter().zip(lacking).filter(|(reader, _)| (is_certain || is_void) && !reader.is_lost);
+    let complete: Vec<_> = join_all(readers.map(complete)).await.into_iter().flatten().collect();
+    if !(is_certain || is_void) || (complete.is_empty() && length > SECTOR) {
+        Err(Error::Unavailable(format!("the disks that are present cannot say what extent {} holds", extent.id)))
     } else if may_write {
-        owner.seal(extent, length, &complete).await?;
+        owner.seal(extent, (length, acknowledged), &complete).await
     } else {
-        extent.assume_sealed(length, acknowledged);
+        extent.stored.lock().0.state = State::Sealed { length, acknowledged };
+        Ok(())
     }
-    Ok(())
 }
 
-async fn has_label(extent: &Extent, reader: &mut Reader) -> Result<bool, Error> {
+async fn has_label(extent: &Arc<Extent>, reader: &mut Reader) -> Result<bool, Error> {
     match label::decode::<ReplicaLabel>(&reader.read(extent, 0, SECTOR, 0).await.unwrap_or_default()) {
         Ok(label) => Ok(label == extent.label()),
         Err(record::Error::Malformed(_)) => Ok(false),
@@ -109,16 +119,4 @@ async fn survey(walk: &mut Walk) -> Survey {
     // Its seal takes the place of a last confirmation.
     survey.unconfirmed.pop_if(|(_, header)| header.kind == Kind::Confirmation);
     survey
-}
-
-/// Gives a replica the appends that only others have. What it has itself may still be in a volatile cache.
-async fn complete_replica(extent: &Extent, member: &Member, lacking: Vec<(u32, bytes::Bytes)>) -> io::Result<()> {
-    if extent.shared.may_write() {
-        let file = member.open(extent.id).await?;
-        for (offset, append) in lacking {
-            file.write(offset.into(), vec![append], Flush::Later).await?;
-        }
-        file.flush().await?;
-    }
-    Ok(())
 }

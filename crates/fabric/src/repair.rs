@@ -1,137 +1,190 @@
-//! Keeping each sealed extent at its shard's number of copies, and carrying out orders to delete.
+//! This node's part in keeping every sealed extent at its shard's number of copies.
 //!
-//! A new copy is doomed in the extent's key before it is begun and becomes a replica only when it is durable, so a
-//! crash leaves either. One piece is in flight at a time, which leaves the disks to clients.
+//! The node that is to get a copy fetches it, least protected extents first and one piece at a time. So all nodes work
+//! at once, none has to be told, and after a crash the keys say what is left to do.
 
-use std::io;
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use weft_coordinator::Transaction;
-use weft_disk::Flush;
 
-use crate::append::SECTOR;
-use crate::catalogue::State;
-use crate::member::Member;
-use crate::{Copies, Error, Extent, Fabric, Step, Walk};
+use crate::balance::Balance;
+use crate::catalogue::ExtentRecord;
+use crate::limits::SCAN_STEP;
+use crate::member::{Member, Standing};
+use crate::plan::{Need, Plan};
+use crate::pool::Map;
+use crate::rewrite::Rewrite;
+use crate::{DiskId, Error, Extent, ExtentId, Fabric};
 
-const PIECE_BYTES: u32 = 1 << 20;
-/// Repair leaves this fraction of a disk free, so that it cannot take the room that deleting needs.
-const FREE_FRACTION_MIN: u64 = 10;
+const INTERVAL: Duration = Duration::from_millis(500);
+/// All extents are looked at when a disk or a setting has changed, and this often in any case.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
+/// The list of jobs is made anew after this, so that a more urgent one does not wait behind it.
+const ROUND_TIME_MAX: Duration = Duration::from_secs(10);
+/// After this, any node may do a job that the one whose turn it was has not begun.
+const TURN_PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// With clients at work, repair takes a quarter of the time.
+pub(crate) const REST_FACTOR: u32 = 3;
 
-pub(crate) async fn repair_all(fabric: &Fabric) {
-    let mut needy = Vec::new();
-    for extent in fabric.all_extents() {
-        let is_reachable = |&disk| fabric.shared.pool.member(disk).is_some_and(|member| member.is_healthy());
-        let (holders, copies) = (extent.holders().len(), fabric.owner(extent.id.shard).map(|owner| owner.copies()));
-        let copies = copies
-            .filter(|copies| extent.status().is_sealed && holders > 0 && holders != copies.within(fabric.places()));
-        if copies.is_some() || extent.record().doomed.iter().any(is_reachable) {
-            needy.push((holders, extent, copies));
-        }
+#[derive(Default)]
+struct Repair {
+    /// Extents that may need something, with when that was first seen, and when this node may try.
+    needy: BTreeMap<ExtentId, (Duration, Duration)>,
+    /// The map's generation and the shards' settings at the last survey, and its time.
+    surveyed: Option<((u64, u64), Duration)>,
+    balance: Balance,
+}
+
+enum Job {
+    Tidy,
+    /// A replica's file has vanished from this disk.
+    Confess(DiskId),
+    /// An earlier run of this node was making a copy on this disk.
+    Abandon(DiskId),
+    Review(Member),
+    Add(Member),
+}
+
+impl Fabric {
+    pub(crate) fn start_repair(self: &Arc<Self>) {
+        let mut repair = Repair::default();
+        self.repeat(async move |fabric| {
+            let has_worked = repair.round(fabric).await || repair.balance.round(fabric).await;
+            fabric.shared.world.sleep(if has_worked { Duration::ZERO } else { INTERVAL })
+        });
     }
-    needy.sort_by_key(|&(holders, ..)| holders);
-    for (_, extent, copies) in needy.into_iter().take_while(|_| fabric.shared.may_write()) {
-        let _changing = extent.changing.lock().await;
-        let repaired = async {
-            fabric.purge(&extent).await?;
-            if let Some(copies) = copies {
-                rewrite(&extent, copies).await?;
-                fabric.purge(&extent).await?;
+
+    fn outline(&self) -> (u64, u64) {
+        (self.shared.pool.map().generation, self.shared.mirror.policies.load(Ordering::Relaxed))
+    }
+
+    /// `None` if the extent needs nothing. Otherwise its protection, and the job if it is this node's.
+    fn job(&self, map: &Map, extent: &Extent, is_overdue: bool) -> Option<(usize, Option<Job>)> {
+        let record = extent.record();
+        let plan = Plan::new(map, &record, self.shared.copies(extent.id.shard));
+        let local = |disk: DiskId| map.members.get(&disk).filter(|it| it.is_up() && it.store().is_some());
+        let is_vanished = |it: &&Member| extent.status().is_sealed && it.store().is_some_and(|it| !it.holds(extent.id));
+        if let Some(member) = plan.readable().find(is_vanished) {
+            return Some((0, Some(Job::Confess(member.id()))));
+        } else if let Some(member) = record.incoming.and_then(local) {
+            return Some((0, Some(Job::Abandon(member.id()))));
+        } else if self.shared.doubted.lock().contains(&extent.id) && extent.status().is_sealed {
+            // Another node's scrub will find it otherwise.
+            if let Some(member) = plan.readable().find(|it| it.store().is_some()) {
+                return Some((0, Some(Job::Review(member.clone()))));
             }
-            Ok::<_, Error>(())
+        }
+        let job = match plan.need()? {
+            Need::Tidying => {
+                let first = map.sound().next().map(|member| member.record.node);
+                (is_overdue || first == Some(self.shared.node)).then_some(Job::Tidy)
+            }
+            Need::CatchUp(disk) | Need::Trim(disk) => local(disk).cloned().map(Job::Review),
+            Need::Copy if record.incoming.is_some() || !extent.members().first().is_some_and(is_source) => None,
+            Need::Copy => {
+                let target = plan.target(extent.id, |member| !is_overdue || member.store().is_some());
+                target.filter(|member| member.store().is_some()).cloned().map(Job::Add)
+            }
         };
-        if let Err(error) = repaired.await {
-            tracing::debug!(extent = %extent.id, %error, "repair must wait");
+        Some((plan.protection(), job))
+    }
+
+    async fn perform(&self, extent: &Arc<Extent>, job: Job) -> Result<(), Error> {
+        let shared = &self.shared;
+        match job {
+            Job::Tidy => extent.update(|record| Ok(tidy(&shared.pool.map(), record))).await,
+            Job::Abandon(disk) => extent.abandon_copy(disk).await,
+            Job::Confess(disk) => {
+                let confess = |record: &mut ExtentRecord| {
+                    if record.replicas.contains(&disk) && !record.lagging.contains(&disk) {
+                        record.lagging.push(disk);
+                    }
+                    Ok(Transaction::default())
+                };
+                extent.update(confess).await
+            }
+            Job::Review(member) => {
+                shared.doubted.lock().remove(&extent.id);
+                Rewrite::new(extent, &member, REST_FACTOR)?.review().await
+            }
+            Job::Add(member) => {
+                let is_wanted = |record: &ExtentRecord| {
+                    let map = shared.pool.map();
+                    let plan = Plan::new(&map, record, shared.copies(extent.id.shard));
+                    plan.need() == Some(Need::Copy) && plan.targets().any(|target| target.id() == member.id())
+                };
+                Rewrite::new(extent, &member, REST_FACTOR)?.add(None, is_wanted).await
+            }
         }
     }
 }
 
-async fn rewrite(extent: &Arc<Extent>, copies: Copies) -> Result<(), Error> {
-    let (pool, mut record, mut holders) = (&extent.shared.pool, extent.record(), extent.holders());
-    let State::Sealed { length } = record.state else { return Ok(()) };
-    let wanted = copies.within(pool.places());
-    if holders.is_empty() || holders.len() == wanted {
-        return Ok(());
-    } else if holders.len() < wanted {
-        let has_room = |member: &&Arc<Member>| {
-            let space = member.space();
-            let is_other_place = member.is_healthy() && holders.iter().all(|holder| holder.place() != member.place());
-            is_other_place
-                && space.used_bytes + u64::from(record.file_bytes) + space.capacity_bytes / FREE_FRACTION_MIN
-                    < space.capacity_bytes
-        };
-        pool.members.iter().find(has_room).ok_or(Error::NoSpace)?;
-        let targets = pool.book(extent.id, record.stream, record.file_bytes, copies, &holders)?;
-        for target in &targets {
-            record.replicas.retain(|&disk| disk != target.record.id);
-            record.doomed.push(target.record.id);
-        }
-        extent.store(Transaction::default(), record.clone()).await?;
-        for target in &targets {
-            copy(extent, length, target).await?;
-        }
-        holders.extend(targets);
-    }
-    let is_whole = level(extent, length, holders.clone()).await?;
-    let mut kept: Vec<_> = holders.iter().take(wanted).map(|holder| holder.record.id).collect();
-    if !is_whole {
-        // A disk that is away may have what these lack.
-        kept.extend(
-            record.replicas.iter().filter(|&&disk| pool.member(disk).is_some_and(|member| !member.is_healthy())),
-        );
-    }
-    record.keep_only(kept);
-    extent.store(Transaction::default(), record).await
+/// A failed disk of this node may still give what it has.
+fn is_source(member: &Member) -> bool {
+    member.is_up() || member.store().is_some()
 }
 
-/// Copies what can be read, unverified. One bad sector does not hold up the rest.
-async fn copy(extent: &Extent, length: u32, target: &Member) -> Result<(), Error> {
-    let blame = |error: io::Error| target.blame(&error);
-    let file = target.create(extent.id, extent.status().file_bytes).await.map_err(blame)?.file;
-    let read = async |offset: u32, bytes: u32| {
-        for source in extent.members() {
-            match extent.read_sectors(&source, offset, bytes).await {
-                Ok(piece) if piece.len() == bytes as usize => return Some((offset, piece)),
-                _ => {}
-            }
-        }
-        None
-    };
-    for offset in (0..length + SECTOR).step_by(PIECE_BYTES as usize) {
-        let bytes = PIECE_BYTES.min(length + SECTOR - offset);
-        let mut pieces = Vec::from_iter(read(offset, bytes).await);
-        if pieces.is_empty() {
-            for sector in (offset..offset + bytes).step_by(SECTOR as usize) {
-                pieces.extend(read(sector, SECTOR).await);
-            }
-        }
-        for (offset, piece) in pieces {
-            file.write(offset.into(), vec![piece], Flush::Later).await.map_err(blame)?;
-        }
+fn tidy(map: &Map, record: &mut ExtentRecord) -> Transaction {
+    if let Some(disk) = record.incoming.filter(|&disk| map.standing(disk) != Standing::Sound) {
+        record.doom(disk);
     }
-    file.flush().await.map_err(blame)?;
-    target.disk().map_err(blame)?.flush().await.map_err(blame)
+    let removed: Vec<_> = record.disks().filter(|&disk| map.standing(disk) == Standing::Removed).collect();
+    removed.into_iter().for_each(|disk| record.forget(disk));
+    Transaction::default()
 }
 
-/// Verifies every append on each of `members`, and gives them what only another has intact. Returns whether they now
-/// have everything.
-async fn level(extent: &Arc<Extent>, length: u32, members: Vec<Arc<Member>>) -> Result<bool, Error> {
-    let (mut walk, mut is_whole) = (Walk::new(extent.clone(), members, 0, length), true);
-    while let Some(step) = walk.step().await {
-        let Step::Append(found) = step else {
-            is_whole = false;
-            continue;
-        };
-        let (Some(intact), lacking) = walk.compare(found.offset, found.header).await else {
-            is_whole = false;
-            continue;
-        };
-        for member in lacking.into_iter().map(|index| &walk.readers[index].member) {
-            let written = async {
-                member.open(extent.id).await?.write(found.offset.into(), vec![intact.clone()], Flush::Now).await
-            };
-            written.await.map_err(|error| member.blame(&error))?;
+impl Repair {
+    /// Says whether a job was done.
+    async fn round(&mut self, fabric: &Fabric) -> bool {
+        let (shared, outline) = (&fabric.shared, fabric.outline());
+        let (world, started, map) = (&shared.world, shared.world.monotonic(), shared.pool.map());
+        let mut suspects = std::mem::take(&mut *shared.mirror.touched.lock());
+        suspects.extend(shared.doubted.lock().iter());
+        if self.surveyed.is_none_or(|(before, time)| before != outline || started >= time + SURVEY_INTERVAL) {
+            self.surveyed = Some((outline, started));
+            fabric.scan(|extent| suspects.extend(fabric.job(&map, extent, false).map(|_| extent.id))).await;
         }
+        suspects.extend(self.needy.keys());
+        let mut jobs = Vec::new();
+        for (count, id) in suspects.into_iter().enumerate() {
+            let (since, earliest) = self.needy.remove(&id).unwrap_or((started, started));
+            let is_overdue = started >= since + TURN_PATIENCE;
+            match fabric.extent(id).and_then(|extent| fabric.job(&map, &extent, is_overdue)) {
+                Some((protection, job)) => {
+                    self.needy.insert(id, (since, earliest));
+                    // Its own turn comes first, and each node goes through the others' in an order of its own.
+                    let is_borrowed = || fabric.extent(id).and_then(|it| fabric.job(&map, &it, false)?.1).is_none();
+                    jobs.extend(job.filter(|_| earliest <= started).map(|_| (protection, is_borrowed(), world.random(), id, is_overdue)));
+                }
+                None => drop(shared.doubted.lock().remove(&id)),
+            }
+            if count % SCAN_STEP == SCAN_STEP - 1 {
+                world.yield_now().await;
+            }
+        }
+        jobs.sort_unstable();
+        let mut has_worked = false;
+        for (.., id, is_overdue) in jobs {
+            let Some(extent) = fabric.extent(id) else { continue };
+            let Some((_, Some(job))) = fabric.job(&shared.pool.map(), &extent, is_overdue) else { continue };
+            let before = extent.stored.lock().1;
+            match fabric.perform(&extent, job).await {
+                Ok(()) if extent.stored.lock().1 != before => has_worked = true,
+                outcome => {
+                    tracing::debug!(extent = %id, ?outcome, "repair must wait");
+                    // The longer it has been in need, the longer the pause.
+                    let (now, (since, earliest)) = (world.monotonic(), self.needy.entry(id).or_default());
+                    *earliest = now + ((now - *since) / 4).clamp(RETRY_PAUSE, SURVEY_INTERVAL);
+                }
+            }
+            if fabric.outline() != outline || world.monotonic() >= started + ROUND_TIME_MAX || !shared.may_write() {
+                return true;
+            }
+        }
+        has_worked
     }
-    Ok(is_whole)
 }

@@ -1,7 +1,8 @@
 //! An endless log made of extents.
 //!
 //! When an extent is full or a replica fails, the stream seals it and goes on in a new one on healthy disks. Extents
-//! are used in order of sequence. A busy stream has the next one ready; an idle one holds none open.
+//! are used in order of sequence. A busy stream has the next one ready. An idle one holds none open, but for a journal
+//! in a cluster, whose replicas vouch for the owner while the coordinator cannot.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,11 +12,14 @@ use parking_lot::Mutex;
 use weft_runtime::World;
 
 use crate::append::{Draft, Kind};
+use crate::limits::{CONFIRMATION_PATIENCE, RETRY_PAUSE};
 use crate::tail::{OVERHEAD_BYTES, Slot, Tail};
 use crate::{Address, Error, Owner, StreamKind};
 
 /// Extents start small, so that hundreds of shards are cheap, and double while they fill quickly.
 const EXTENT_BYTES_FIRST: u32 = 4 << 20;
+/// What an idle journal keeps open.
+const STANDBY_EXTENT_BYTES: u32 = 256 << 10;
 const EXTENT_BYTES_MAX: u32 = 256 << 20;
 /// Zeros are written in vain if the traffic stops.
 const ZEROED_EXTENT_BYTES_MAX: u32 = 16 << 20;
@@ -32,9 +36,8 @@ const SLOW_APPEND_BYTES: u32 = 64 << 10;
 /// After one to two of these without an append, the stream records that its last one was acknowledged.
 const QUIET_INTERVAL: Duration = Duration::from_millis(400);
 const QUIET_INTERVALS_BEFORE_SEAL: u32 = 50;
-/// An append that finds no extent for `ATTEMPTS_MAX` times this long gives up.
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
-const ATTEMPTS_MAX: u32 = 50;
+/// An append that finds no extent for this long gives up, unless it waits for the rest of a cluster.
+const APPEND_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Stream {
     owner: Arc<Owner>,
@@ -44,6 +47,8 @@ pub struct Stream {
     spare: tokio::sync::Mutex<Option<Arc<Tail>>>,
     /// Read-locked by seals that run in the background.
     sealing: Arc<tokio::sync::RwLock<()>>,
+    /// When the last question began that the replicas answered with no fence. Held while one is asked.
+    confirmed_since: tokio::sync::Mutex<Duration>,
 }
 
 struct State {
@@ -73,22 +78,27 @@ impl Stream {
             is_watched: false,
             quiet_intervals: 0,
         };
-        Arc::new(Self {
+        let stream = Arc::new(Self {
             owner,
             kind,
             state: Mutex::new(state),
             spare: tokio::sync::Mutex::new(None),
             sealing: Arc::default(),
-        })
+            confirmed_since: tokio::sync::Mutex::default(),
+        });
+        if stream.stands_by() {
+            stream.start_watch(&mut stream.state.lock());
+        }
+        stream
     }
 
     /// Stores `summary`, which a [`crate::Walk`] gives back, and `chunks` as one payload. A single aligned chunk is not
     /// copied. The future must be driven to its end, or the extent is sealed early.
     pub async fn append(self: &Arc<Self>, summary: &[u8], chunks: &[Bytes]) -> Result<Appended, Error> {
         let draft = Draft::new(Kind::Content, summary, chunks);
-        let mut attempts = 0;
+        let (mut attempts, mut deadline) = (0, None);
         loop {
-            let working = self.owner.enter()?;
+            self.owner.enter()?;
             let error = match self.reserve(&draft).await {
                 Ok((tail, slot)) => match slot.write(&draft).await {
                     Some(offset) => {
@@ -101,17 +111,43 @@ impl Stream {
                 },
                 Err(error) => error,
             };
-            drop(working);
             attempts += 1;
-            self.owner.fabric.shared.pool.summarise();
-            // The index can be written later, but a shard whose journal or data is refused must stop.
-            let can_wait = self.kind == StreamKind::Index && matches!(error, Error::NoSpace) && attempts > 1;
-            if can_wait || attempts == ATTEMPTS_MAX || self.owner.fabric.places() == 0 {
+            let (fabric, now) = (&self.owner.fabric, self.world().monotonic());
+            let gives_up = match error {
+                // The index can be written later, but a shard whose journal or data is refused must stop.
+                Error::NoSpace if self.kind == StreamKind::Index => attempts > 1,
+                Error::Unavailable(_) | Error::Coordinator(_) if fabric.is_clustered() => false,
+                _ => now >= *deadline.get_or_insert(now + APPEND_PATIENCE) || fabric.places() == 0,
+            };
+            if gives_up {
                 return Err(error);
             } else if attempts > 1 {
                 self.world().sleep(RETRY_PAUSE).await;
             }
         }
+    }
+
+    /// For a journal. Succeeds if no later owner can have served the shard before this call.
+    pub async fn confirm(&self) -> Result<(), Error> {
+        let called = self.world().monotonic();
+        while !self.owner.is_surely_current() {
+            self.owner.enter()?;
+            let mut confirmed_since = self.confirmed_since.lock().await;
+            let (now, tail) = (self.world().monotonic(), self.state.lock().tail.clone());
+            if *confirmed_since > called {
+                break;
+            } else if now >= called + CONFIRMATION_PATIENCE {
+                return Err(Error::Unavailable("this node is cut off, and cannot tell whether it is the owner".into()));
+            } else if let Some(tail) = tail
+                && tail.is_unfenced().await
+            {
+                *confirmed_since = now;
+                break;
+            }
+            drop(confirmed_since);
+            self.world().sleep(RETRY_PAUSE).await;
+        }
+        Ok(())
     }
 
     /// Seals everything and gives up the spare. A later append starts a new extent.
@@ -123,14 +159,14 @@ impl Stream {
             [state.tail.take(), spare.take()]
         };
         for tail in tails.into_iter().flatten() {
-            tail.seal(&self.owner).await?;
+            tail.seal().await?;
         }
         drop(self.sealing.write().await);
         Ok(())
     }
 
     fn world(&self) -> &dyn World {
-        &*self.owner.fabric.shared.world
+        &*self.owner.shared().world
     }
 
     async fn reserve(self: &Arc<Self>, draft: &Draft<'_>) -> Result<(Arc<Tail>, Slot), Error> {
@@ -143,29 +179,78 @@ impl Stream {
                 if let Some(reserved) = self.try_reserve(draft) {
                     return Ok(reserved);
                 }
-                let full = self.state.lock().tail.take();
-                if let Some(full) = full {
-                    self.seal_in_background(full).await;
-                }
                 let next = match spare.take() {
-                    Some(next) => next,
-                    None => self.create(draft.header.total_bytes(), false).await?,
+                    Some(next) => Ok(next),
+                    None => self.create(draft.header.total_bytes(), false).await,
                 };
-                let mut state = self.state.lock();
-                (state.tail, state.has_asked_for_spare) = (Some(next), false);
-                if !std::mem::replace(&mut state.is_watched, true) {
-                    self.world().spawn(Box::pin(watch(Arc::downgrade(self), self.owner.fabric.shared.world.clone())));
-                }
+                self.go_on_in(next).await?;
             }
         })
         .await
     }
 
+    /// The old tail stays while the coordinator is away, so that it can vouch for the owner. The caller holds `spare`.
+    async fn go_on_in(self: &Arc<Self>, next: Result<Arc<Tail>, Error>) -> Result<(), Error> {
+        let full = match &next {
+            Err(Error::Coordinator(_)) => None,
+            _ => {
+                let mut state = self.state.lock();
+                state.has_asked_for_spare = false;
+                self.start_watch(&mut state);
+                std::mem::replace(&mut state.tail, next.clone().ok())
+            }
+        };
+        if let Some(full) = full {
+            self.seal_in_background(full).await;
+        }
+        next.map(drop)
+    }
+
+    fn stands_by(&self) -> bool {
+        self.kind == StreamKind::Journal && self.owner.fabric.is_clustered()
+    }
+
+    fn start_watch(self: &Arc<Self>, state: &mut State) {
+        if !std::mem::replace(&mut state.is_watched, true) {
+            self.world().spawn(Box::pin(watch(Arc::downgrade(self), self.owner.shared().world.clone())));
+        }
+    }
+
+    /// Gives up extents that are idle or on the wrong disks, and confirms the last append.
+    async fn look_over(self: &Arc<Self>, tail: Option<Arc<Tail>>, quiet_intervals: u32) {
+        let is_unconfirmed = |tail: &&Arc<Tail>| quiet_intervals > 1 && tail.usage().is_unconfirmed;
+        let (confirmation, mut is_confirmed) = (Draft::new(Kind::Confirmation, &[], &[]), true);
+        if let Some(tail) = tail.as_ref().filter(is_unconfirmed) {
+            is_confirmed = match tail.reserve(&confirmation) {
+                Some(slot) => slot.write(&confirmation).await.is_some(),
+                None => false,
+            };
+        }
+        let Ok(mut spare) = self.spare.try_lock() else { return };
+        if self.state.lock().tail.as_ref().map(Arc::as_ptr) != tail.as_ref().map(Arc::as_ptr) {
+            return;
+        }
+        let is_idle = |tail: &Arc<Tail>| {
+            quiet_intervals > QUIET_INTERVALS_BEFORE_SEAL && (tail.usage().appends > 0 || !self.stands_by())
+        };
+        let is_spent = tail.as_ref().is_none_or(|tail| !is_confirmed || !tail.is_sound() || is_idle(tail));
+        if let Some(unused) = spare.take_if(|spare| is_spent || !spare.is_sound()) {
+            self.seal_in_background(unused).await;
+        }
+        if is_spent {
+            self.state.lock().next_bytes = EXTENT_BYTES_FIRST;
+            let next = match self.stands_by() {
+                true => Tail::create(&self.owner, self.kind, STANDBY_EXTENT_BYTES.min(self.next_extent_bytes()), false).await,
+                false => Err(Error::NoSpace),
+            };
+            let _ = self.go_on_in(next).await;
+        }
+    }
+
     fn try_reserve(self: &Arc<Self>, draft: &Draft<'_>) -> Option<(Arc<Tail>, Slot)> {
-        let copies = self.owner.room().copies;
         let mut state = self.state.lock();
         let tail = state.tail.clone()?;
-        let slot = tail.reserve(draft, copies)?;
+        let slot = tail.reserve(draft)?;
         state.quiet_intervals = 0;
         let usage = tail.usage();
         if usage.bytes > tail.file_bytes / 2 && !std::mem::replace(&mut state.has_asked_for_spare, true) {
@@ -207,45 +292,29 @@ impl Stream {
     }
 
     async fn seal_in_background(&self, tail: Arc<Tail>) {
-        let (owner, sealing) = (self.owner.clone(), self.sealing.clone().read_owned().await);
+        let sealing = self.sealing.clone().read_owned().await;
         self.world().spawn(Box::pin(async move {
-            note_failed_seal(tail.seal(&owner).await);
+            // If it fails, the owner finds the extent left over.
+            let _ = tail.seal().await;
             drop(sealing);
         }));
     }
 }
 
-/// Runs while the stream has a tail.
+/// Runs while the stream has a tail or should have one.
 async fn watch(stream: Weak<Stream>, world: Arc<dyn World>) {
     loop {
         world.sleep(QUIET_INTERVAL).await;
-        let Some(stream) = stream.upgrade() else { return };
+        let Some(stream) = stream.upgrade().filter(|stream| stream.owner.enter().is_ok()) else { return };
         let (tail, quiet_intervals) = {
             let mut state = stream.state.lock();
-            state.quiet_intervals += 1;
-            state.is_watched = state.tail.is_some();
-            let Some(tail) = state.tail.clone() else { return };
-            (tail, state.quiet_intervals)
-        };
-        if quiet_intervals > QUIET_INTERVALS_BEFORE_SEAL {
-            note_failed_seal(stream.seal().await);
-        } else if quiet_intervals > 1 && tail.usage().is_unconfirmed {
-            let Ok(_working) = stream.owner.enter() else { return };
-            let draft = Draft::new(Kind::Confirmation, &[], &[]);
-            let is_written = match tail.reserve(&draft, stream.owner.room().copies) {
-                Some(slot) => slot.write(&draft).await.is_some(),
-                None => false,
-            };
-            if !is_written {
-                note_failed_seal(stream.seal().await);
+            state.quiet_intervals = state.quiet_intervals.saturating_add(1);
+            state.is_watched = state.tail.is_some() || stream.stands_by();
+            if !state.is_watched {
+                return;
             }
-        }
-    }
-}
-
-fn note_failed_seal(sealed: Result<(), Error>) {
-    match sealed {
-        Ok(()) | Err(Error::Fenced) => {}
-        Err(error) => tracing::warn!(%error, "an extent stays open until its shard is opened again"),
+            (state.tail.clone(), state.quiet_intervals)
+        };
+        stream.look_over(tail, quiet_intervals).await;
     }
 }

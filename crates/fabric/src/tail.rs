@@ -4,25 +4,25 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use weft_disk::{Buffer, File, Flush};
 
 use crate::append::{Draft, Kind, SECTOR};
 use crate::member::Member;
-use crate::{Error, Extent, Owner, StreamKind, label};
+use crate::owner::Claim;
+use crate::request::Operation;
+use crate::{DiskId, Error, Extent, Owner, StreamKind};
 
 /// The label at the start of a replica and the seal at its end.
 pub(crate) const OVERHEAD_BYTES: u32 = 2 * SECTOR;
-/// Small enough that a journal write behind one of them hardly waits.
-const ZEROING_BYTES: u32 = 256 << 10;
 
 pub(crate) struct Tail {
     pub extent: Arc<Extent>,
     pub file_bytes: u32,
-    replicas: Vec<(Arc<Member>, Arc<dyn File>)>,
+    disks: Vec<DiskId>,
+    members: Vec<Member>,
+    claim: Claim,
     progress: Mutex<Progress>,
     changed: Notify,
 }
@@ -61,31 +61,34 @@ pub(crate) struct Slot {
 }
 
 impl Tail {
-    /// With `is_zeroed`, new files are written once beforehand, so that no later flush has to change their metadata.
     pub async fn create(
-        owner: &Owner,
+        owner: &Arc<Owner>,
         stream: StreamKind,
         file_bytes: u32,
         is_zeroed: bool,
     ) -> Result<Arc<Self>, Error> {
-        let prepare = async |extent: &Extent, member: &Arc<Member>| {
-            let fresh = member.create(extent.id, file_bytes).await?;
-            if is_zeroed && !fresh.is_recycled {
-                let zeros = zeros();
-                for offset in (0..file_bytes).step_by(ZEROING_BYTES as usize) {
-                    let part = zeros.slice(..ZEROING_BYTES.min(file_bytes - offset) as usize);
-                    fresh.file.write(offset.into(), vec![part], Flush::Later).await?;
-                }
-            }
-            fresh.file.write(0, vec![label::encode(&extent.label())], Flush::Later).await?;
-            fresh.file.flush().await?;
-            member.disk()?.flush().await?;
-            Ok((member.clone(), fresh.file))
-        };
-        let (extent, replicas) = owner.create_extent(stream, file_bytes, prepare).await?;
+        let (extent, claim) = owner.create_extent(stream, file_bytes, is_zeroed).await?;
+        let (disks, mut members) = (extent.record().replicas, extent.members());
+        if members.len() < disks.len() {
+            return Err(Error::Unavailable("a disk was removed".into()));
+        }
+        // The network is the longer way, so it starts first.
+        members.reverse();
         let progress =
             Mutex::new(Progress { reserved: SECTOR, acknowledged: SECTOR, content_end: SECTOR, ..Progress::default() });
-        Ok(Arc::new(Self { extent, file_bytes, replicas, progress, changed: Notify::new() }))
+        Ok(Arc::new(Self { extent, file_bytes, disks, members, claim, progress, changed: Notify::new() }))
+    }
+
+    /// Whether appends can go here, and would have the copies that they should.
+    pub fn is_sound(&self) -> bool {
+        !self.progress.lock().is_closed && self.extent.shared.pool.map().suits(&self.disks, self.claim.owner.copies())
+    }
+
+    /// Whether every replica says that it has not been fenced. A successor must fence one before it serves anything.
+    pub async fn is_unfenced(&self) -> bool {
+        let confirm = Operation::Confirm { epoch: self.claim.owner.epoch };
+        let answers = join_all(self.members.iter().map(|member| self.extent.ask(member, confirm, Vec::new()))).await;
+        answers.iter().all(Result::is_ok) && !self.progress.lock().is_closed
     }
 
     pub fn usage(&self) -> Usage {
@@ -98,12 +101,10 @@ impl Tail {
         }
     }
 
-    /// `None` if the append does not fit, or the extent does not have `copies` healthy replicas.
-    pub fn reserve(self: &Arc<Self>, draft: &Draft<'_>, copies: u64) -> Option<Slot> {
-        let mut progress = self.progress.lock();
+    /// `None` if the append does not fit, or the extent is not sound.
+    pub fn reserve(self: &Arc<Self>, draft: &Draft<'_>) -> Option<Slot> {
+        let (is_sound, mut progress) = (self.is_sound(), self.progress.lock());
         let (start, end) = (progress.reserved, progress.reserved + draft.header.total_bytes());
-        let is_sound =
-            self.replicas.len() as u64 == copies && self.replicas.iter().all(|(member, _)| member.is_healthy());
         if progress.is_closed || !is_sound || end + SECTOR > self.file_bytes {
             return None;
         }
@@ -120,15 +121,16 @@ impl Tail {
     }
 
     /// Waits for the appends under way, and seals after the last acknowledged content.
-    pub async fn seal(&self, owner: &Owner) -> Result<(), Error> {
+    pub async fn seal(&self) -> Result<(), Error> {
         self.progress.lock().is_closed = true;
-        let length = self
-            .wait(|progress| {
-                (progress.writes_in_flight == 0).then_some(progress.acknowledged.min(progress.content_end))
-            })
-            .await;
-        let members: Vec<_> = self.replicas.iter().map(|(member, _)| member.clone()).collect();
-        owner.seal(&self.extent, length, &members).await
+        let length = |progress: &Progress| match progress.failed_at {
+            _ if progress.writes_in_flight > 0 => None,
+            // What a replica has of the failed append may speak of all that was acknowledged.
+            Some(_) => Some(progress.acknowledged),
+            None => Some(progress.content_end),
+        };
+        let length = self.wait(length).await;
+        self.claim.owner.seal(&self.extent, (length, length), &self.extent.members()).await
     }
 
     async fn wait<T>(&self, outcome: impl Fn(&Progress) -> Option<T>) -> T {
@@ -147,10 +149,9 @@ impl Slot {
     pub async fn write(mut self, draft: &Draft<'_>) -> Option<u32> {
         let (tail, start, end) = (self.tail.clone(), self.start, self.end);
         let parts = draft.encode(tail.extent.site(start), tail.progress.lock().acknowledged);
-        let write = async |(member, file): &(Arc<Member>, Arc<dyn File>)| {
-            file.write(start.into(), parts.clone(), Flush::Now).await.map_err(|error| member.blame(&error)).is_ok()
-        };
-        self.is_durable = !join_all(tail.replicas.iter().map(write)).await.contains(&false);
+        let append = Operation::Append { epoch: tail.claim.owner.epoch, offset: start };
+        let written = join_all(tail.members.iter().map(|member| tail.extent.ask(member, append, parts.clone()))).await;
+        self.is_durable = written.iter().all(Result::is_ok);
         drop(self);
         tail.wait(|progress| match progress.failed_at {
             Some(failed_at) if failed_at < end => Some(None),
@@ -175,10 +176,4 @@ impl Drop for Slot {
         }
         self.tail.changed.notify_waiters();
     }
-}
-
-fn zeros() -> Bytes {
-    let mut zeros = Buffer::with_capacity(ZEROING_BYTES as usize);
-    zeros.put_bytes(0, ZEROING_BYTES as usize);
-    zeros.freeze()
 }

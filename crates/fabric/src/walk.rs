@@ -1,5 +1,6 @@
 //! Reading an extent's appends in order, each from whichever replica has it intact, and on past damage.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -7,6 +8,7 @@ use bytes::Bytes;
 use crate::append::{Header, Kind, SECTOR};
 use crate::catalogue::State;
 use crate::member::Member;
+use crate::request::Fault;
 use crate::{Address, Error, Extent};
 
 /// Read at once among small appends, and while searching for the next one.
@@ -49,7 +51,10 @@ impl Found {
 }
 
 pub(crate) struct Reader {
-    pub member: Arc<Member>,
+    pub member: Member,
+    is_background: bool,
+    /// Its disk stopped answering, so what it lacks says nothing.
+    pub is_lost: bool,
     start: u32,
     window: Bytes,
     /// The last offset at which the file could not be read, or had ended.
@@ -62,17 +67,19 @@ impl Extent {
     /// Walks a sealed extent from `offset`, which is 0 or where an append starts.
     pub fn walk(self: Arc<Self>, offset: u32) -> Result<Walk, Error> {
         match self.state() {
-            State::Sealed { length } => Ok(Walk::new(self.clone(), self.members(), offset, length)),
+            State::Sealed { length, .. } => Ok(Walk::new(self.clone(), self.members(), offset..length, false)),
             _ => Err(Error::Unavailable(format!("extent {} could not be recovered", self.id))),
         }
     }
 }
 
 impl Walk {
-    pub(crate) fn new(extent: Arc<Extent>, members: Vec<Arc<Member>>, offset: u32, end: u32) -> Self {
-        let reader = |member| Reader { member, start: 0, window: Bytes::new(), unknown_at: None, careful_until: 0 };
-        let readers = members.into_iter().filter(|member| member.holds(extent.id)).map(reader).collect();
-        Self { extent, readers, offset: offset.max(SECTOR), end, window_bytes: WINDOW_BYTES }
+    pub(crate) fn new(extent: Arc<Extent>, members: Vec<Member>, range: Range<u32>, is_background: bool) -> Self {
+        let (start, window, is_lost, unknown_at, careful_until) = Default::default();
+        let reader = |member| Reader { member, is_background, is_lost, start, window: Bytes::clone(&window), unknown_at, careful_until };
+        let may_hold = |member: &Member| member.store().is_none_or(|store| store.holds(extent.id));
+        let readers = members.into_iter().filter(may_hold).map(reader).collect();
+        Self { extent, readers, offset: range.start.max(SECTOR), end: range.end, window_bytes: WINDOW_BYTES }
     }
 
     /// The next append that the stream's user wrote, or the next gap.
@@ -125,6 +132,10 @@ impl Walk {
         for reader in &mut self.readers {
             let sector = reader.read(&self.extent, offset, SECTOR, ahead_bytes).await;
             let Some(header) = sector.and_then(|sector| Header::parse(&sector, site)) else { continue };
+            // An owner that had been replaced may have marked a lagging replica too early.
+            if header.kind == Kind::Seal && self.extent.status().is_sealed {
+                continue;
+            }
             let head =
                 reader.read(&self.extent, offset, header.summary_end().next_multiple_of(SECTOR), ahead_bytes).await;
             if let Some(summary) = head.and_then(|head| header.summary(&head)) {
@@ -139,7 +150,7 @@ impl Walk {
 
 impl Reader {
     /// Exactly `bytes` at `offset`. If the disk must be asked, it is asked for at least `ahead_bytes`.
-    pub async fn read(&mut self, extent: &Extent, offset: u32, bytes: u32, ahead_bytes: u32) -> Option<Bytes> {
+    pub async fn read(&mut self, extent: &Arc<Extent>, offset: u32, bytes: u32, ahead_bytes: u32) -> Option<Bytes> {
         let within = |start: u32, window: &Bytes| {
             let skipped = offset.checked_sub(start)? as usize;
             (skipped + bytes as usize <= window.len()).then(|| window.slice(skipped..skipped + bytes as usize))
@@ -149,17 +160,26 @@ impl Reader {
         }
         let mut read = None;
         if offset >= self.careful_until && ahead_bytes > bytes {
-            read = extent.read_sectors(&self.member, offset, ahead_bytes).await.ok();
+            read = self.ask(extent, offset, ahead_bytes).await;
             self.careful_until = if read.is_none() { offset + ahead_bytes } else { 0 };
         }
         if read.is_none() {
-            read = extent.read_sectors(&self.member, offset, bytes).await.ok();
+            read = self.ask(extent, offset, bytes).await;
         }
         (self.start, self.window) = (offset, read.unwrap_or_default());
         let held = within(self.start, &self.window);
         if held.is_none() {
-            self.unknown_at = self.unknown_at.max(Some(offset));
+            self.unknown_at = self.unknown_at.max(Some(if self.is_lost { u32::MAX } else { offset }));
         }
         held
+    }
+
+    async fn ask(&mut self, extent: &Arc<Extent>, offset: u32, bytes: u32) -> Option<Bytes> {
+        if self.is_lost {
+            return None;
+        }
+        let read = extent.read_sectors(&self.member, offset, bytes, self.is_background).await;
+        self.is_lost = matches!(read, Err(Fault::Unreachable(_) | Fault::Refused));
+        read.ok()
     }
 }

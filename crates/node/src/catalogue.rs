@@ -1,225 +1,275 @@
-//! The node's shares: what the coordinator says of each, and the work that makes it so.
+//! The pool's shares, as any node lists and changes them.
 //!
-//! A creation or deletion first records its [`Stage`]. From any record, [`Catalogue::advance`] can finish the job, so a
-//! request, a start after a crash and a retry all run the same steps.
+//! A change only writes the share's record, with its [`Stage`]. Whichever node owns the share then makes it so, and a
+//! request, a start after a crash and a takeover all run those same steps.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
-use parking_lot::Mutex;
+use futures_util::future::LocalBoxFuture;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{Notify, Semaphore};
 use weft_coordinator::record::Record;
-use weft_coordinator::{Coordinator, Transaction};
-use weft_fabric::{Copies, ShardId};
-use weft_fs::{Fs, RetryMemory, Settings, Share, Shares};
+use weft_coordinator::{Revision, Transaction};
+use weft_fabric::{Copies, Fabric, NodeId, ShardId};
+use weft_fs::{RetryMemory, Routes, Settings, Shares};
+use weft_runtime::{World, within};
+use weft_shard::Engine;
 
-use crate::limits::{REOPEN_PAUSE_MAX, REOPEN_PAUSE_MIN, SHARE_TIMEOUT, SHARES_MAX};
+use crate::limits::{SHARE_CHANGE_PATIENCE, SHARES_MAX};
 use crate::share::{KEY_PREFIX, ShareRecord, Stage};
-use crate::storage::Storage;
 use crate::{Error, ShareChange, ShareName};
 
 /// Exists from the first start on, so that `default` is not made again once it was deleted.
-const STARTED_KEY: &str = "node/started";
+pub(crate) const STARTED_KEY: &str = "started";
 
 #[derive(Clone)]
-pub struct Slot {
+pub(crate) struct Slot {
     pub record: ShareRecord,
-    /// Why the last attempt to advance it failed.
+    pub revision: Revision,
+    /// Why this node's last step for it failed.
     pub setback: Option<String>,
-    attempted: Instant,
+    /// The revision whose settings the open shard has.
+    pub applied: Option<Revision>,
+    pub is_busy: bool,
+    pub attempted: Duration,
     /// Before the next attempt. It also grows for a share that opens well and soon fails again.
-    pause: Duration,
+    pub pause: Duration,
 }
 
 pub struct Catalogue {
-    pub storage: Storage,
-    /// Those that are open.
     pub shares: Arc<Shares>,
-    retry_memory: Arc<RetryMemory>,
-    /// By folded name.
-    slots: Mutex<BTreeMap<String, Slot>>,
-    /// Held through each change. True once the node stops.
-    changing: tokio::sync::Mutex<bool>,
+    pub(crate) world: Arc<dyn World>,
+    pub(crate) fabric: Arc<Fabric>,
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) retry_memory: Arc<RetryMemory>,
+    /// By the share's id.
+    pub(crate) slots: Mutex<BTreeMap<u64, Slot>>,
+    /// Of the live owners that are other nodes.
+    addresses: RwLock<BTreeMap<u64, SocketAddr>>,
+    pub(crate) openings: Semaphore,
+    /// A slot has changed.
+    pub(crate) progress: Notify,
+    pub(crate) is_stopped: AtomicBool,
 }
 
-pub async fn stored_shares(storage: &Storage) -> Result<Vec<ShareRecord>, Error> {
-    let entries = storage.pool.coordinator.list(KEY_PREFIX).await?;
-    Ok(entries.iter().map(|entry| ShareRecord::decode(&entry.value)).collect::<Result<_, _>>()?)
+pub(crate) fn stored_shares(fabric: &Fabric) -> Result<Vec<(ShareRecord, Revision)>, Error> {
+    fabric.entries(KEY_PREFIX).iter().map(|entry| Ok((ShareRecord::decode(&entry.value)?, entry.revision))).collect()
 }
 
 impl Catalogue {
-    /// Returns when every share has been tried once. Deletions that were cut short resume in the background.
-    pub async fn open(storage: Storage) -> Result<Arc<Self>, Error> {
-        let retry_memory = Arc::new(RetryMemory::new(storage.memory.retries_bytes));
-        let catalogue = Self {
-            storage,
-            retry_memory,
-            shares: Arc::default(),
-            slots: Mutex::default(),
-            changing: Default::default(),
+    /// On a single node it returns when every share has been tried once. Its background work runs on the calling core.
+    pub async fn open(
+        world: Arc<dyn World>,
+        fabric: Arc<Fabric>,
+        engine: Arc<Engine>,
+        retries_bytes: u64,
+        openings_max: usize,
+    ) -> Result<Arc<Self>, Error> {
+        let (shares, slots, addresses, progress, is_stopped) = Default::default();
+        let (retry_memory, openings) = (Arc::new(RetryMemory::new(retries_bytes)), Semaphore::new(openings_max));
+        let this = Self { shares, world, fabric, engine, retry_memory, slots, addresses, openings, progress, is_stopped };
+        let (this, name) = (Arc::new(this), "default".parse::<ShareName>()?);
+        let first = || {
+            let first = this.listing(&this.new_record(name.clone())).expect(STARTED_KEY, None);
+            Ok::<_, Error>(this.fabric.entry(STARTED_KEY).is_none().then(|| first.put(STARTED_KEY, Vec::new())))
         };
-        let coordinator = &catalogue.storage.pool.coordinator;
-        if coordinator.get(STARTED_KEY).await?.is_none() {
-            let record = catalogue.new_record("default".parse()?);
-            let first = Transaction::default().put(STARTED_KEY, Vec::new()).put(record.key(), record.encode());
-            coordinator.commit(first).await?;
+        this.fabric.change(first).await?;
+        stored_shares(&this.fabric)?;
+        this.start_supervising();
+        if !this.fabric.is_clustered() {
+            let is_tried = |slot: &Slot| !slot.is_busy || slot.record.stage == Stage::Deleting;
+            this.until(|| this.slots.lock().values().all(is_tried).then_some(())).await;
         }
-        let mut records = stored_shares(&catalogue.storage).await?;
-        records.iter().for_each(|record| catalogue.note(record));
-        records.retain(|record| record.stage != Stage::Deleting);
-        records.iter().for_each(|record| catalogue.shares.expect(record.id, record.name.to_string()));
-        catalogue.attempt_all(records).await;
-        let catalogue = Arc::new(catalogue);
-        tokio::task::spawn_local(catalogue.clone().supervise());
-        Ok(catalogue)
-    }
-
-    /// Waits for the change in progress, refuses further ones, and closes every shard.
-    pub async fn stop(&self) {
-        *self.changing.lock().await = true;
-        self.storage.engine.stop().await;
+        Ok(this)
     }
 
     /// In the order of their names.
-    pub fn list(&self) -> Vec<Slot> {
-        self.slots.lock().values().cloned().collect()
+    pub(crate) fn list(&self) -> Vec<Slot> {
+        let mut slots: Vec<_> = self.slots.lock().values().cloned().collect();
+        slots.sort_by_cached_key(|slot| slot.record.name.folded());
+        slots
     }
 
-    pub fn find(&self, name: &ShareName) -> Result<Slot, Error> {
-        let slot = self.slots.lock().get(&name.folded()).cloned();
-        slot.ok_or_else(|| Error::NotFound(format!("there is no share named {name}; see weft share list")))
+    pub(crate) fn find(&self, name: &ShareName) -> Result<Slot, Error> {
+        let (record, _) = self.stored(name)?.ok_or_else(|| not_found(name))?;
+        self.refresh();
+        self.slots.lock().get(&record.id).cloned().ok_or_else(|| not_found(name))
     }
 
+    /// The share starts on this node.
     pub async fn create(&self, name: ShareName, change: ShareChange) -> Result<(), Error> {
-        let _turn = self.turn().await?;
-        if let Ok(Slot { record, .. }) = self.find(&name) {
-            let remedy = "choose another name, or change it with weft share set";
-            return Err(Error::Taken(format!("a share named {} exists; {remedy}", record.name)));
-        } else if self.slots.lock().len() >= SHARES_MAX {
-            return Err(Error::Invalid(format!("a node has at most {SHARES_MAX} shares; delete one first")));
-        }
-        let record = self.new_record(name).changed(change)?;
-        self.store(&record).await?;
-        let created = self.advance(record.clone()).await;
+        self.fabric.catch_up().await?;
+        let record = self.new_record(name.clone()).changed(change)?;
+        let create = || match self.stored(&name)? {
+            Some((stored, _)) if stored.id == record.id => Ok(None),
+            Some((stored, _)) => {
+                let remedy = "choose another name, or change it with weft share set";
+                Err(Error::Taken(format!("a share named {} exists; {remedy}", stored.name)))
+            }
+            None if self.slots.lock().len() >= SHARES_MAX => {
+                Err(Error::Invalid(format!("a pool has at most {SHARES_MAX} shares; delete one first")))
+            }
+            None => Ok(Some(self.listing(&record))),
+        };
+        self.fabric.change(create).await?;
+        let is_made = |slot: &Slot| slot.record.stage == Stage::Live && !slot.is_busy;
+        let created = self.outcome(record.id, |slot| slot.is_some_and(is_made)).await;
         if created.is_err() {
             // The caller hears that it failed, so it must not appear later.
-            let _ = self.remove(record).await;
+            let _ = self.remove(&name, record.id).await;
         }
         created
     }
 
     pub async fn set(&self, name: &ShareName, change: ShareChange) -> Result<(), Error> {
-        let _turn = self.turn().await?;
-        let record = self.find(name)?.record.changed(change)?;
-        if record.stage == Stage::Deleting {
-            return Err(Error::NotFound(format!("the share {name} is being deleted")));
-        }
-        self.store(&record).await?;
-        if let Some(share) = self.shares.by_id(record.id) {
-            share.set_settings(record.settings.clone());
-            share.fs.shard().set_copies(record.copies).await;
-            describe(&share.fs, &record).await;
-        }
+        self.fabric.catch_up().await?;
+        let id = self.find(name)?.record.id;
+        self.update(name, id, |record| record.changed(change.clone())).await?;
+        // A share that is not served gets its settings when it is.
+        let is_applied = |slot: &Slot| slot.applied == Some(slot.revision) || self.shares.by_id(id).is_none();
+        let _ = self.outcome(id, |slot| slot.is_none_or(is_applied)).await;
         Ok(())
+    }
+
+    /// Ties the share to a node, which owns it whenever it is up, or unties it.
+    pub async fn tie(&self, name: &ShareName, home: Option<NodeId>) -> Result<(), Error> {
+        self.fabric.catch_up().await?;
+        let record = self.find(name)?.record;
+        self.update(name, record.id, |record| Ok(ShareRecord { home, ..record })).await?;
+        self.outcome(record.id, |_| home.is_none() || self.fabric.holder(record.shard) == home).await
     }
 
     pub async fn delete(&self, name: &ShareName) -> Result<(), Error> {
-        let _turn = self.turn().await?;
-        self.remove(self.find(name)?.record).await
+        self.fabric.catch_up().await?;
+        self.remove(name, self.find(name)?.record.id).await
     }
 
-    async fn remove(&self, record: ShareRecord) -> Result<(), Error> {
-        let record = ShareRecord { stage: Stage::Deleting, ..record };
-        self.store(&record).await?;
-        self.advance(record).await
+    async fn remove(&self, name: &ShareName, id: u64) -> Result<(), Error> {
+        match self.update(name, id, |record| Ok(ShareRecord { stage: Stage::Deleting, ..record })).await {
+            Ok(()) | Err(Error::NotFound(_)) => self.outcome(id, |slot| slot.is_none()).await,
+            Err(error) => Err(error),
+        }
     }
 
-    async fn turn(&self) -> Result<tokio::sync::MutexGuard<'_, bool>, Error> {
-        let is_stopped = self.changing.lock().await;
-        if *is_stopped { Err(Error::Failed("the node is stopping".into())) } else { Ok(is_stopped) }
+    /// Changes the record of a share that is not being deleted.
+    pub(crate) async fn update(
+        &self,
+        name: &ShareName,
+        id: u64,
+        change: impl Fn(ShareRecord) -> Result<ShareRecord, Error>,
+    ) -> Result<(), Error> {
+        let build = || {
+            let (before, revision) = self.stored(name)?.filter(|(it, _)| it.id == id).ok_or_else(|| not_found(name))?;
+            if before.stage == Stage::Deleting {
+                return Err(Error::NotFound(format!("the share {name} is being deleted")));
+            }
+            let (key, value) = (before.key(), change(before.clone())?.encode());
+            Ok((value != before.encode()).then(|| Transaction::default().expect(&key, Some(revision)).put(&key, value)))
+        };
+        self.fabric.change(build).await?;
+        self.refresh();
+        Ok(())
+    }
+
+    /// Waits for the owner's work. One that takes long, such as a large deletion, is waited for while it is this node's.
+    async fn outcome(&self, id: u64, is_done: impl Fn(Option<&Slot>) -> bool) -> Result<(), Error> {
+        self.refresh();
+        let outcome = || {
+            let slot = self.slots.lock().get(&id).cloned();
+            let setback = slot.as_ref().and_then(|slot| slot.setback.clone()).map(|reason| Err(Error::Failed(reason)));
+            is_done(slot.as_ref()).then_some(Ok(())).or(setback)
+        };
+        loop {
+            if let Some(outcome) = within(&*self.world, SHARE_CHANGE_PATIENCE, self.until(&outcome)).await {
+                return outcome;
+            } else if !self.slots.lock().get(&id).is_some_and(|it| it.is_busy && it.record.stage == Stage::Deleting) {
+                return Err(Error::Failed("the share's owner has not done it yet; see weft status".into()));
+            }
+        }
+    }
+
+    pub(crate) async fn until<T>(&self, outcome: impl Fn() -> Option<T>) -> T {
+        loop {
+            let progress = pin!(self.progress.notified());
+            match outcome() {
+                Some(outcome) => return outcome,
+                None => progress.await,
+            }
+        }
+    }
+
+    fn stored(&self, name: &ShareName) -> Result<Option<(ShareRecord, Revision)>, Error> {
+        let entry = self.fabric.entry(&format!("{KEY_PREFIX}{}", name.folded()));
+        Ok(entry.map(|entry| ShareRecord::decode(&entry.value).map(|record| (record, entry.revision))).transpose()?)
     }
 
     fn new_record(&self, name: ShareName) -> ShareRecord {
-        let (id, shard) = (self.storage.world.random(), ShardId(self.storage.world.random()));
-        ShareRecord { name, id, shard, stage: Stage::Creating, copies: Copies::Auto, settings: Settings::default() }
+        let (id, shard, settings) = (self.world.random(), ShardId(self.world.random()), Settings::default());
+        ShareRecord { name, id, shard, stage: Stage::Creating, copies: Copies::Auto, settings, home: None }
     }
 
-    async fn store(&self, record: &ShareRecord) -> Result<(), Error> {
-        self.storage.pool.coordinator.commit(Transaction::default().put(record.key(), record.encode())).await?;
-        self.note(record);
-        Ok(())
+    fn listing(&self, record: &ShareRecord) -> Transaction {
+        let put = Transaction::default().expect(record.key(), None).put(record.key(), record.encode());
+        self.fabric.with_new_shard(put, record.shard)
     }
 
-    fn note(&self, record: &ShareRecord) {
-        let slot = || Slot { record: record.clone(), setback: None, attempted: Instant::now(), pause: Duration::ZERO };
-        self.slots.lock().entry(record.name.folded()).or_insert_with(slot).record = record.clone();
-    }
-
-    /// Ends with the share served, or gone.
-    async fn advance(&self, record: ShareRecord) -> Result<(), Error> {
-        let Storage { engine, pool, .. } = &self.storage;
-        let shard = match record.stage {
-            Stage::Creating => engine.create(record.shard, record.copies).await?,
-            Stage::Live => engine.open(record.shard, record.copies).await?,
-            Stage::Deleting => {
-                self.shares.remove(record.id);
-                engine.delete(record.shard).await?;
-                pool.coordinator.commit(Transaction::default().delete(record.key())).await?;
-                self.slots.lock().remove(&record.name.folded());
-                return Ok(());
-            }
-        };
-        let (fs, is_new) = (Fs::open_within(shard, self.retry_memory.clone()).await?, record.stage == Stage::Creating);
-        let record = ShareRecord { stage: Stage::Live, ..record };
-        describe(&fs, &record).await;
-        if is_new {
-            self.store(&record).await?;
+    /// Makes the slots, the list of shares and the routes agree with the coordinator as this node knows it.
+    pub(crate) fn refresh(&self) {
+        let mut slots = self.slots.lock();
+        // What a newer release wrote is left to the nodes that can read it.
+        let decode = |entry: weft_coordinator::Entry| Some((ShareRecord::decode(&entry.value).ok()?, entry.revision));
+        let (mut before, mut addresses) = (std::mem::take(&mut *slots), BTreeMap::new());
+        for (record, revision) in self.fabric.entries(KEY_PREFIX).into_iter().filter_map(decode) {
+            let holder = self.fabric.holder(record.shard).filter(|&holder| holder != self.fabric.node());
+            addresses.extend(holder.and_then(|holder| Some((record.id, self.fabric.address_of(holder)?))));
+            let slot = match before.remove(&record.id) {
+                Some(slot) if slot.revision == revision => slot,
+                known => {
+                    match self.shares.by_id(record.id) {
+                        _ if record.stage == Stage::Deleting => drop(self.shares.remove(record.id)),
+                        Some(share) => share.set_settings(record.settings.clone()),
+                        None => self.shares.announce(record.id, record.name.to_string(), record.settings.clone()),
+                    }
+                    let (setback, applied, attempted, pause) = Default::default();
+                    let is_busy = known.is_some_and(|slot| slot.is_busy);
+                    Slot { record, revision, setback, applied, is_busy, attempted, pause }
+                }
+            };
+            slots.insert(slot.record.id, slot);
         }
-        self.shares.insert(Arc::new(Share::new(record.id, record.name.to_string(), record.settings, fs)));
-        Ok(())
-    }
-
-    async fn attempt_all(&self, records: Vec<ShareRecord>) {
-        let attempt = async |record: ShareRecord| {
-            let name = record.name.clone();
-            let reason = self.advance(record).await.err().map(|error| error.to_string());
-            let mut slots = self.slots.lock();
-            let Some(slot) = slots.get_mut(&name.folded()) else { return };
-            match &reason {
-                _ if reason == slot.setback => {}
-                Some(reason) => tracing::error!("share {name} is not served, and will be tried again: {reason}"),
-                None => tracing::info!("share {name} is served again"),
-            }
-            let pause = if slot.attempted.elapsed() > 2 * REOPEN_PAUSE_MAX { Duration::ZERO } else { 2 * slot.pause };
-            slot.pause = pause.clamp(REOPEN_PAUSE_MIN, REOPEN_PAUSE_MAX);
-            (slot.setback, slot.attempted) = (reason, Instant::now());
-        };
-        stream::iter(records).for_each_concurrent(self.storage.memory.shares_opening(), attempt).await;
-    }
-
-    async fn supervise(self: Arc<Self>) {
-        while let Ok(turn) = self.turn().await {
-            let due =
-                self.slots.lock().values().filter(|slot| self.is_due(slot)).map(|slot| slot.record.clone()).collect();
-            self.attempt_all(due).await;
-            drop(turn);
-            tokio::time::sleep(REOPEN_PAUSE_MIN).await;
+        for Slot { record, .. } in before.into_values() {
+            self.shares.remove(record.id);
+            self.engine.abandon(record.shard);
         }
-    }
-
-    /// The shard has logged why it failed.
-    fn is_due(&self, slot: &Slot) -> bool {
-        let is_served = self.shares.by_id(slot.record.id).is_some_and(|share| share.fs.shard().failure().is_none());
-        !is_served && slot.attempted.elapsed() >= slot.pause
+        *self.addresses.write() = addresses;
+        self.progress.notify_waiters();
     }
 }
 
-/// Copies the record into the shard, so that the disks alone say what they hold. It must not hold up a share on a
-/// full pool, and the next opening tries again.
-async fn describe(fs: &Fs, record: &ShareRecord) {
-    let stored = tokio::time::timeout(SHARE_TIMEOUT, fs.set_description(&record.encode())).await;
-    if let Err(error) = stored.unwrap_or(Err(weft_fs::Error::Busy)) {
-        tracing::warn!("cannot copy the settings of share {} to its disks: {error}", record.name);
+fn not_found(name: &ShareName) -> Error {
+    Error::NotFound(format!("there is no share named {name}; see weft share list"))
+}
+
+impl Routes for Catalogue {
+    fn owner(&self, share: u64) -> Option<SocketAddr> {
+        self.addresses.read().get(&share).copied()
+    }
+
+    fn session(&self) -> Option<(u64, u64)> {
+        let node = self.fabric.node();
+        Some((node.0, self.fabric.session_of(node).filter(|_| self.fabric.has_lease())?))
+    }
+
+    fn session_of(&self, node: u64) -> Option<u64> {
+        self.fabric.session_of(NodeId(node))
+    }
+
+    fn catch_up(&self) -> LocalBoxFuture<'_, bool> {
+        Box::pin(async { self.fabric.catch_up().await.map(|()| self.refresh()).is_ok() })
     }
 }

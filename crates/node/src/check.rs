@@ -38,7 +38,7 @@ pub async fn check(
     report.warnings.extend(storage.pool.coordinator.condition().await.warnings);
     report.warnings.extend(disk_warnings(&disk_infos(&storage.pool)));
     // One that a crash left half made or half deleted holds nothing that anybody was promised.
-    for record in stored_shares(&storage).await?.iter().filter(|record| record.stage == Stage::Live) {
+    for (record, _) in stored_shares(&storage.pool.fabric)?.iter().filter(|(record, _)| record.stage == Stage::Live) {
         let mut found = CheckReport::default();
         if let Err(error) = check_share(&storage, record, &mut found).await {
             found.problems.push(format!("cannot be opened: {error}"));

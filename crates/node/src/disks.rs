@@ -20,7 +20,7 @@ use crate::directory::{make_private, outwait_predecessor};
 use crate::limits::DISK_MIN;
 use crate::{Error, parse_size};
 
-const KEY: &str = "node/disks";
+const KEY: &str = "given-disks";
 
 /// `DIR[,class=fast|capacity][,size=SIZE]`
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,7 +118,7 @@ pub async fn open_pool(
             let disk: Arc<dyn Disk> = opened.as_ref().ok()?.clone();
             Some(DiskConfig { disk, class: option.class, size_bytes: option.size_bytes })
         });
-        Fabric::open(world.clone(), coordinator.clone(), configs.collect(), access)
+        Fabric::open(world.clone(), coordinator.clone(), configs.collect(), weft_fabric::Options::new(access))
     };
     let fabric = match open(&coordinator, &search.candidates).await {
         Err(weft_fabric::Error::Refused(reason)) if coordinator.revision().await? == 0 => {

@@ -15,7 +15,9 @@ mod node;
 mod share;
 mod status;
 mod storage;
+mod supervisor;
 
+pub use catalogue::Catalogue;
 pub use check::{CheckReport, check};
 pub use directory::{DataDirectory, SOCKET_NAME, TOKEN_NAME};
 pub use disks::DiskOption;

@@ -33,8 +33,14 @@ const RETRIES_BYTES_MAX: u64 = 256 << 20;
 
 /// How often the resident size is compared with `--memory`.
 const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
-/// How soon a failed share is noticed. Each further attempt to open it waits twice as long, up to the maximum.
-pub const REOPEN_PAUSE_MIN: Duration = Duration::from_secs(1);
+/// How soon a share that has failed, or whose turn has come, is noticed when nothing else changes.
+pub const SUPERVISION_INTERVAL: Duration = Duration::from_millis(200);
+/// A command waits this long for a share's owner.
+pub const SHARE_CHANGE_PATIENCE: Duration = Duration::from_secs(15);
+/// A node that stops waits this long for others to take its shares.
+pub const HANDOVER_PATIENCE: Duration = Duration::from_secs(10);
+/// Each further attempt to open a share waits twice as long, up to the maximum.
+pub const REOPEN_PAUSE_MIN: Duration = Duration::from_millis(250);
 pub const REOPEN_PAUSE_MAX: Duration = Duration::from_secs(16);
 /// For a small request to a share, since administration must go on while its disks hang or are full.
 pub const SHARE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -34,6 +34,7 @@ pub struct Options {
 pub struct Node {
     cores: Vec<Core>,
     catalogue: Arc<Catalogue>,
+storage: Storage,
     nfs: Nfs,
     memory_bytes: u64,
 }
@@ -52,9 +53,9 @@ impl Node {
             let storage = Storage::open(directory, &disks, io_mode, memory, Access::ReadWrite).await?;
             disk_warnings(&disk_infos(&storage.pool)).for_each(|warning| tracing::warn!("{warning}"));
             tokio::task::spawn_local(watch_memory(Arc::downgrade(&storage.engine), memory_bytes));
-            let catalogue = Catalogue::open(storage).await?;
+            let catalogue = Catalogue::open(storage.world.clone(), storage.pool.fabric.clone(), storage.engine.clone(), memory.retries_bytes, memory.shares_opening()).await?;
             let nfs = Nfs::start(sockets, catalogue.shares.clone(), memory.nfs_bytes, &all).await?;
-            Ok(Arc::new(Self { cores: all, catalogue, nfs, memory_bytes }))
+            Ok(Arc::new(Self { cores: all, catalogue, storage, nfs, memory_bytes }))
         });
         started.await
     }
@@ -130,7 +131,7 @@ impl Node {
         ShareInfo {
             id: format!("{:016x}", record.id),
             copies: if let Copies::Exactly(count) = record.copies { Some(count) } else { None },
-            copies_now: record.copies.within(self.catalogue.storage.pool.fabric.places()),
+            copies_now: record.copies.within(self.storage.pool.fabric.places()),
             used_bytes: usage.as_ref().ok().map(|usage| usage.used_bytes),
             free_bytes: usage.as_ref().ok().map(|usage| usage.free_bytes),
             files: usage.as_ref().ok().map(|usage| usage.files),
@@ -142,9 +143,9 @@ impl Node {
     }
 
     async fn gather_status(&self) -> Status {
-        let Storage { world, pool, engine, directory, .. } = &self.catalogue.storage;
+        let Storage { world, pool, engine, directory, .. } = &self.storage;
         let (shares, disks, mut health, space) =
-            (self.share_infos().await, disk_infos(pool), pool.fabric.health(), engine.space());
+            (self.share_infos().await, disk_infos(pool), pool.fabric.health().await, engine.space());
         let mut warnings: Vec<_> = disk_warnings(&disks).chain(health_warnings(&health)).collect();
         let coordinator = pool.coordinator.condition().await;
         let is_coordinator_exposed = coordinator.devices <= health.failures_survived;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 use weft_coordinator::record::Record;
-use weft_fabric::{COPIES_MAX, Copies, ShardId};
+use weft_fabric::{COPIES_MAX, Copies, NodeId, ShardId};
 use weft_fs::Settings;
 
 use crate::limits::{ALLOWED_NETWORKS_MAX, SHARE_NAME_BYTES_MAX};
@@ -116,6 +116,8 @@ pub struct ShareRecord {
     pub stage: Stage,
     pub copies: Copies,
     pub settings: Settings,
+    /// The node that owns it whenever it is up.
+    pub home: Option<NodeId>,
 }
 
 impl Record for ShareRecord {

@@ -15,7 +15,7 @@ pub struct Storage {
     pub world: Arc<dyn World>,
     pub pool: Pool,
     pub engine: Arc<Engine>,
-    pub memory: Memory,
+    
     /// Last, so that the lock outlives the files.
     pub directory: DataDirectory,
 }
@@ -33,6 +33,6 @@ impl Storage {
         let world: Arc<dyn World> = Arc::new(RealWorld::default());
         let pool = open_pool(&world, directory.path(), disks, mode, access).await?;
         let engine = Engine::start(world.clone(), pool.fabric.clone(), Config::for_memory(memory.engine_bytes));
-        Ok(Self { world, pool, engine, memory, directory })
+        Ok(Self { world, pool, engine, directory })
     }
 }

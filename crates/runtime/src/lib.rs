@@ -8,4 +8,4 @@ mod world;
 
 pub use cores::{Core, block_on};
 pub use futures_util::future::LocalBoxFuture;
-pub use world::{RealWorld, World};
+pub use world::{RealWorld, World, within};

@@ -1,6 +1,10 @@
 //! Everything that is not deterministic, apart from disks and the coordinator.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::pin::pin;
+use std::time::{Duration, SystemTime};
+
+use futures_util::future::{Either, select};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::LocalBoxFuture;
 
@@ -23,14 +27,27 @@ pub trait World: Send + Sync {
     fn random(&self) -> u64;
 }
 
+/// `None` if `work` takes longer than `patience`, and was dropped.
+pub async fn within<T>(world: &dyn World, patience: Duration, work: impl Future<Output = T>) -> Option<T> {
+    match select(pin!(work), world.sleep(patience)).await {
+        Either::Left((result, _)) => Some(result),
+        Either::Right(_) => None,
+    }
+}
+
 /// The machine itself. Its futures must run on a [`crate::Core`] or under [`crate::block_on`].
 pub struct RealWorld {
-    started: Instant,
+    started: Duration,
+}
+
+/// Unlike the standard library's clock, it goes on while the machine is suspended, as a lease does.
+fn since_boot() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().expect("the time since boot is not negative")
 }
 
 impl Default for RealWorld {
     fn default() -> Self {
-        Self { started: Instant::now() }
+        Self { started: since_boot() }
     }
 }
 
@@ -48,7 +65,7 @@ impl World for RealWorld {
     }
 
     fn monotonic(&self) -> Duration {
-        self.started.elapsed()
+        since_boot() - self.started
     }
 
     fn unix_nanos(&self) -> i64 {

@@ -151,8 +151,8 @@ impl Shard {
             Ok(extent) => (extent.read_every_copy(address.offset, bytes).await, extent.may_be_uneven(address.offset)),
             Err(_) => (Vec::new(), false),
         };
-        let is_right = |copy: &std::io::Result<bytes::Bytes>, (unit, expected): &(Range<usize>, u32)| {
-            copy.as_ref().is_ok_and(|copy| checksum(&copy[unit.clone()]) == *expected)
+        let is_right = |copy: &Option<bytes::Bytes>, (unit, expected): &(Range<usize>, u32)| {
+            copy.as_ref().is_some_and(|copy| checksum(&copy[unit.clone()]) == *expected)
         };
         for (disk, _) in copies.iter().filter(|(_, copy)| !units.iter().all(|unit| is_right(copy, unit))) {
             report.warnings.push(format!("{what}, at {address}, is damaged or missing on disk {disk:?}"));

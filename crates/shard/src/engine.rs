@@ -64,7 +64,7 @@ impl Engine {
     pub async fn open(self: &Arc<Self>, id: ShardId, copies: Copies) -> Result<Arc<Shard>, Error> {
         let engine = self.clone();
         detached(&*self.resources.world, async move {
-            engine.abandon(id).await;
+            engine.abandon(id);
             let instance = engine.instances.fetch_add(1, Ordering::Relaxed);
             let shard = Shard::open(engine.resources.clone(), id, copies, instance).await?;
             engine.shards.lock().insert(id, shard.clone());
@@ -77,21 +77,26 @@ impl Engine {
     pub async fn delete(self: &Arc<Self>, id: ShardId) -> Result<(), Error> {
         let engine = self.clone();
         detached(&*self.resources.world, async move {
-            engine.abandon(id).await;
+            engine.abandon(id);
             Ok(engine.resources.fabric.delete_shard(id).await?)
         })
         .await
     }
 
-    /// Checkpoints and seals every shard, and closes the fabric. What fails here is recovered at the next start.
+    /// Closes the shard so that the next owner has nothing to recover. It serves until the last moment.
+    pub async fn close(&self, id: ShardId) {
+        let Some(shard) = self.shards.lock().get(&id).cloned() else { return };
+        let early = shard.clone();
+        let _ = shard.unless_stuck(detached(shard.world(), async move { early.checkpoint().await })).await;
+        close(&shard).await;
+        self.abandon(id);
+    }
+
+/// Checkpoints and seals every shard, and closes the fabric. What fails here is recovered at the next start.
     pub async fn stop(&self) {
         self.is_stopped.store(true, Ordering::Release);
         let shards = std::mem::take(&mut *self.shards.lock());
-        let close = async |shard: &Arc<Shard>| {
-            if let Err(error) = shard.close().await {
-                tracing::warn!(shard = %shard.id(), %error, "the shard did not close cleanly");
-            }
-        };
+        
         join_all(shards.values().map(close)).await;
         self.resources.rounds.send_replace(Rounds { begun: 0, ended: u64::MAX, was_fruitless: true, was_stuck: true });
         self.resources.fabric.close().await;
@@ -126,10 +131,11 @@ impl Engine {
         self.shards.lock().values().cloned().collect()
     }
 
-    async fn abandon(&self, id: ShardId) {
+    /// Ends all work on the shard as a crash would, if it is open.
+pub fn abandon(&self, id: ShardId) {
         let open = self.shards.lock().remove(&id);
         if let Some(shard) = open {
-            shard.abandon().await;
+            shard.abandon();
         }
     }
 
@@ -153,6 +159,12 @@ impl Engine {
             }
         }));
     }
+}
+
+async fn close(shard: &Arc<Shard>) {
+            if let Err(error) = shard.close().await && error != Error::Closed {
+                tracing::warn!(shard = %shard.id(), %error, "the shard did not close cleanly");
+            }
 }
 
 /// Runs `work` to its end even if the caller is dropped.

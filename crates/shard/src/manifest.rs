@@ -73,7 +73,7 @@ impl Record for Root {
 
 impl Manifest {
     pub async fn load(owner: &Owner) -> Result<Self, Error> {
-        let Some(root) = owner.checkpoint().await? else { return Ok(Self::default()) };
+        let Some(root) = owner.checkpoint() else { return Ok(Self::default()) };
         let root = Root::decode(&root)?;
         let extent = owner.extent(root.address.extent)?;
         let bytes = extent.read(root.address.offset, root.bytes, |bytes| checksum(bytes) == root.checksum).await?;

@@ -160,7 +160,7 @@ impl Resources {
         Budget {
             reserved_bytes,
             total_bytes: open_bytes - open_bytes / SLACK_FRACTION,
-            settled_bytes: self.settled_bytes.get() / room.copies + index_bytes,
+            settled_bytes: self.settled_bytes.get() / room.copies + index_bytes + room.foreign_bytes,
             unsettled_bytes: self.unsettled_bytes.get() / room.copies + dirty_bytes,
             free_bytes: room.free_bytes.saturating_sub(reserved_bytes + index_bytes + dirty_bytes),
             emergency_free_bytes: room.emergency_free_bytes.saturating_sub(dirty_bytes),
@@ -189,6 +189,7 @@ impl Resources {
             }
         };
         match (is_granted, is_refused) {
+_ if !room.is_writable && self.fabric.is_clustered() => Admission::AfterProgress,
             (true, _) if is_behind => Admission::AfterProgress,
             (true, _) => Admission::Granted,
             _ if self.fabric.places() == 0 => Admission::Refused(Error::Unavailable("no disk is healthy".into())),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::future::select;
 use parking_lot::Mutex;
 use weft_fabric::{Copies, Owner, Sequence, ShardId, Stream, StreamKind};
-use weft_runtime::World;
+use weft_runtime::{World, within};
 
 use crate::cache::Shelf;
 use crate::checkpoint::Upkeep;
@@ -31,7 +31,9 @@ use crate::{Error, Intent, Space, Transaction, View};
 const LANES_MAX: usize = 8;
 /// A writer that has waited this many in vain is refused, although others keep the cleaner busy.
 const CLEANING_ROUNDS_MAX: u32 = 1000;
-const ADMISSION_INTERVAL: Duration = Duration::from_secs(1);
+const ADMISSION_INTERVAL: Duration = Duration::from_millis(250);
+/// Clients wait for a shard that closes, and a takeover would not take longer.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
 /// Large writes are not replayed, but a checkpoint after this many replays' worth lets overwritten ones be dropped.
 const LARGE_BYTES_PER_REPLAY_BYTE: u64 = 4;
 
@@ -119,7 +121,7 @@ impl Shard {
         let fragmented = Mutex::new(Fragmented::from_series(&manifest.fragmented));
         state.install(manifest);
         let stream = |kind| Stream::new(owner.clone(), kind);
-        let lanes = (resources.fabric.places() / owner.room().copies as usize).clamp(1, LANES_MAX);
+        let lanes = (resources.fabric.devices() / owner.room().copies as usize).clamp(1, LANES_MAX);
         let streams = Streams {
             journal: stream(StreamKind::Journal),
             data: (0..lanes).map(|_| stream(StreamKind::Data)).collect(),
@@ -153,14 +155,17 @@ impl Shard {
     }
 
     /// New writes follow at once, and older data in the background.
-    pub async fn set_copies(&self, copies: Copies) {
-        self.owner.set_copies(copies);
+    pub async fn set_copies(&self, copies: Copies) -> Result<(), Error> {
+if copies != self.owner.copies() {
+        self.owner.set_copies(copies).await?;
         self.report_load(&mut self.state.lock());
+}
+Ok(())
     }
 
     /// Why the shard has given up, if it has. Opening it again recovers all that was acknowledged.
     pub fn failure(&self) -> Option<Error> {
-        self.state.lock().failure.clone()
+        self.state.lock().failure.clone().or(self.owner.is_fenced().then_some(Error::Closed))
     }
 
     /// Runs `read` on a consistent view. It runs again whenever it has missed a page, whatever it returned.
@@ -199,7 +204,7 @@ impl Shard {
             };
             match attempt {
                 Attempt::Missed(_token) => Box::pin(Pager::new(self, &mut pins).load_missed()).await,
-                Attempt::Done(result, dependency) => return wait(dependency).await.map_err(E::from).and(result),
+                Attempt::Done(result, dependency) => return self.release(dependency, is_client).await.map_err(E::from).and(result),
             }
         }
     }
@@ -233,7 +238,7 @@ impl Shard {
                     match self.attempt(intent.is_some(), refusal, answer, &mut pins, &mut change)? {
                         Attempt::Missed(_token) => Box::pin(Pager::new(self, &mut pins).load_missed()).await,
                         Attempt::Done(result, dependency) => {
-                            return wait(dependency).await.map_err(E::from).and(result);
+                            return self.release(dependency, intent.is_some()).await.map_err(E::from).and(result);
                         }
                     }
                 }
@@ -288,7 +293,18 @@ impl Shard {
             let state = self.state.lock();
             state.failure.clone().map_or(Ok(state.journal.newest_outcome()), Err)?
         };
-        wait(newest).await
+        self.release(newest, false).await
+    }
+
+    /// Waits until a result may be given out: what it shows is durable, and for a client, no other node has served since.
+    async fn release(&self, dependency: Option<Outcome>, is_client: bool) -> Result<(), Error> {
+        if let Some(outcome) = dependency {
+            outcome.wait().await.as_ref().map_err(Error::clone)?;
+        }
+        if is_client && !self.owner.is_surely_current() {
+            Box::pin(self.streams.journal.confirm()).await?;
+        }
+        Ok(())
     }
 
     /// Refuses new operations, and leaves the next owner nothing to recover or replay.
@@ -301,15 +317,24 @@ impl Shard {
             }
             self.seal_streams().await
         };
-        let closed = closed.await;
-        self.abandon().await;
+        let closed = self.unless_stuck(closed).await;
+        self.abandon();
         closed
     }
 
+    /// In a cluster, a write waits for other nodes without end, and the next owner can recover instead.
+    pub(crate) async fn unless_stuck(&self, work: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+        if !self.resources.fabric.is_clustered() {
+            return work.await;
+        }
+        let patience = if self.owner.room().is_writable { CLOSING_PATIENCE } else { Duration::ZERO };
+        within(self.world(), patience, work).await.unwrap_or(Ok(()))
+    }
+
     /// Ends all work, as a crash would.
-    pub(crate) async fn abandon(&self) {
+    pub(crate) fn abandon(&self) {
         self.fail(Error::Closed);
-        self.owner.fence().await;
+        self.owner.fence();
         self.resources.pages.forget_shard(self.instance);
         for shelf in [Shelf::Objects(self.instance), Shelf::Extents(self.instance)] {
             self.resources.data.update(shelf, [(Span::ALL, None)]);
@@ -369,13 +394,6 @@ impl Shard {
         if budget.free_bytes < budget.wanted_free_bytes() {
             self.resources.cleaner_needed.notify_one();
         }
-    }
-}
-
-async fn wait(outcome: Option<Outcome>) -> Result<(), Error> {
-    match outcome {
-        Some(outcome) => outcome.wait().await.as_ref().map(drop).map_err(Error::clone),
-        None => Ok(()),
     }
 }
 

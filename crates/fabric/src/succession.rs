@@ -1,0 +1,128 @@
+//! Which node should own which shard.
+//!
+//! Every node works this out from its mirror, and acts only for itself: it takes a shard whose holder's lease has
+//! ended, or gives away one that it holds. The owner key decides when two disagree.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use weft_coordinator::Transaction;
+use weft_coordinator::record::Record;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::catalogue::{AliveRecord, OwnerRecord, alive_key, owner_key};
+use crate::limits::{ISOLATION_PATIENCE, SESSION_AGE_FOR_TAKEOVER, VACANCY_PATIENCE};
+use crate::{Error, Fabric, NodeId, ShardId};
+
+/// Shards stay where they were made, or last went, for this long before they move for evenness.
+const STAY_MIN: Duration = Duration::from_secs(30);
+
+/// What this node should do about a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    Own,
+    /// Close it, and call [`Fabric::hand_over`].
+    Give(NodeId),
+    Leave,
+}
+
+#[derive(Default)]
+pub(crate) struct Succession {
+    /// Since when each shard has had its present holder, or been without a live one.
+    since: BTreeMap<ShardId, (Option<NodeId>, Duration)>,
+    isolated_since: Option<Duration>,
+}
+
+impl Fabric {
+    /// The node that owns the shard or is about to, whether it is up or not.
+    pub fn holder(&self, shard: ShardId) -> Option<NodeId> {
+        self.shared.owner_record(shard).map(|(record, _)| record.holder)
+    }
+
+    /// To be called at each change and a few times a second, with every shard and the node that it is tied to, if any.
+    pub fn tasks(&self, homes: &BTreeMap<ShardId, Option<NodeId>>) -> BTreeMap<ShardId, Task> {
+        let (shared, this, now) = (&self.shared, self.shared.node, self.shared.world.monotonic());
+        if !self.is_clustered() {
+            return homes.keys().map(|&shard| (shard, Task::Own)).collect();
+        }
+        // Whether each live node wants shards, and whether this one reaches it.
+        let live: BTreeMap<NodeId, (bool, bool)> = shared.pool.look(|facts| {
+            let describe = |(&id, node): (&NodeId, &crate::pool::NodeFacts)| {
+                let (alive, _) = shared.mirror.get::<AliveRecord>(&alive_key(id))?;
+                let is_stopping = alive.is_stopping || (id == this && self.is_stopping());
+                Some((id, (!node.record.is_draining && !is_stopping, node.report.is_some())))
+            };
+            facts.nodes.iter().filter_map(describe).collect()
+        });
+        let succession = &mut *self.succession.lock();
+        let peers = || live.iter().filter(|&(&node, _)| node != this);
+        let is_cut_off = peers().count() >= 2 && peers().all(|(_, &(_, is_reached))| !is_reached);
+        succession.isolated_since = is_cut_off.then(|| succession.isolated_since.unwrap_or(now));
+        let is_isolated = succession.isolated_since.is_some_and(|since| now >= since + ISOLATION_PATIENCE);
+
+        let holders: BTreeMap<_, _> = homes.keys().map(|&shard| (shard, self.holder(shard))).collect();
+        let live_holder = |shard: &ShardId| holders[shard].filter(|holder| *holder == this || live.contains_key(holder));
+        let note = |shard: &ShardId| {
+            let before = succession.since.get(shard).filter(|(holder, _)| *holder == live_holder(shard));
+            (*shard, before.copied().unwrap_or((live_holder(shard), now)))
+        };
+        succession.since = homes.keys().map(note).collect();
+        let age = |shard: &ShardId| now - succession.since[shard].1;
+
+        let is_willing = |node: &NodeId| match live.get(node) {
+            Some(&(wants, _)) if *node == this => wants && !is_isolated,
+            Some(&(wants, _)) => wants,
+            None => false,
+        };
+        let is_reached = |node: &NodeId| *node == this || is_isolated || live.get(node).is_some_and(|it| it.1);
+        let mut counts: BTreeMap<_, usize> = live.keys().filter(|it| is_willing(it) && is_reached(it)).map(|&it| (it, 0)).collect();
+        let mut wanted = BTreeMap::new();
+        for (shard, home) in homes {
+            let stays = live_holder(shard).filter(|it| is_willing(it) || (*it == this && !live.contains_key(it)));
+            if let Some(node) = home.filter(|home| counts.contains_key(home)).or(stays) {
+                counts.entry(node).and_modify(|count| *count += 1);
+                wanted.insert(*shard, node);
+            }
+        }
+        for shard in homes.keys() {
+            let rank = |(node, count): (&NodeId, &usize)| (*count, xxh3_64(&(node.0 ^ shard.0).to_le_bytes()), *node);
+            let least = counts.iter().map(rank).min();
+            let is_too_many = |(least, ..): &(usize, u64, NodeId)| match wanted.get(shard) {
+                None => true,
+                Some(node) if homes[shard] == Some(*node) || age(shard) < STAY_MIN => false,
+                Some(node) => counts.get(node).is_some_and(|&count| count >= least + 2 && Some(&count) == counts.values().max()),
+            };
+            if let Some((.., node)) = least.filter(is_too_many) {
+                if let Some(before) = wanted.insert(*shard, node) {
+                    counts.entry(before).and_modify(|count| *count -= 1);
+                }
+                counts.entry(node).and_modify(|count| *count += 1);
+            }
+        }
+
+        let may_take = shared.session_age() >= SESSION_AGE_FOR_TAKEOVER && !is_isolated && !self.is_stopping();
+        let task = |shard: &ShardId| match (live_holder(shard), wanted.get(shard)) {
+            (Some(holder), Some(&node)) if holder == this && node != this && shared.has_lease() => Task::Give(node),
+            (Some(holder), _) if holder == this => Task::Own,
+            (None, Some(&node)) if may_take && (node == this || (is_willing(&this) && age(shard) >= VACANCY_PATIENCE)) => Task::Own,
+            (None, None) if may_take => Task::Own,
+            _ => Task::Leave,
+        };
+        homes.keys().map(|shard| (*shard, task(shard))).collect()
+    }
+
+    /// Lets another node start an epoch at once. This node must have closed the shard.
+    pub async fn hand_over(&self, shard: ShardId, successor: NodeId) -> Result<(), Error> {
+        self.owner(shard).into_iter().for_each(|owner| owner.fence());
+        let (key, before) = (owner_key(shard), self.shared.owner_record(shard));
+        let give = || {
+            let held = self.shared.owner_record(shard).filter(|(it, _)| it.holder == self.shared.node);
+            let Some((record, revision)) = held.filter(|(_, revision)| before.is_some_and(|it| it.1 == *revision)) else {
+                return Ok::<_, Error>(None);
+            };
+            let value = OwnerRecord { holder: successor, ..record }.encode();
+            Ok(Some(Transaction::default().expect(&key, Some(revision)).put(&key, value)))
+        };
+        self.shared.change(give).await.map(drop)
+    }
+}
