@@ -3,18 +3,22 @@
 //! It is never called for a read or a write of user data.
 
 mod embedded;
+mod history;
 pub mod record;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::LocalBoxStream;
 
 pub use embedded::{Condition, Embedded};
+pub use history::History;
 
 /// etcd's default limits, which every coordinator enforces so that a single node meets them first.
 pub const TRANSACTION_OPERATIONS_MAX: usize = 128;
-pub const TRANSACTION_BYTES_MAX: usize = 1536 << 10;
+/// Of keys and values. The rest of etcd's 1536 KiB is for the encoding and the keys' prefix.
+pub const TRANSACTION_BYTES_MAX: usize = 1472 << 10;
 
 /// Grows with each transaction that changes something, by one or more. No commit has revision 0.
 pub type Revision = u64;
@@ -32,9 +36,9 @@ pub struct Entry {
 pub struct Transaction {
     /// Keys and the revision that each must have; `None` if it must be absent.
     pub expectations: Vec<(String, Option<Revision>)>,
-    /// Keys and their new values; `None` deletes.
+    /// Keys and their new values; `None` deletes. Of several changes to one key, the last counts.
     pub changes: Vec<(String, Option<Vec<u8>>)>,
-    /// The keys that it puts are deleted when this ends. If it has ended, the transaction is a conflict.
+    /// The keys that it puts are deleted when this ends. If it has ended, a put is a conflict.
     pub lease: Option<Lease>,
 }
 
@@ -70,6 +74,26 @@ impl Transaction {
         self.changes.push((key.into(), None));
         self
     }
+
+    pub fn puts(&self) -> bool {
+        self.changes.iter().any(|(_, value)| value.is_some())
+    }
+
+    /// What every coordinator does first: it leaves one change per key, as etcd demands, and applies the limits.
+    pub fn admit(mut self) -> Result<Self, Error> {
+        let mut changes = BTreeMap::new();
+        changes.extend(self.changes);
+        self.changes = changes.into_iter().collect();
+        let expected_bytes: usize = self.expectations.iter().map(|(key, _)| key.len()).sum();
+        // As in etcd, comparisons and changes are counted apart.
+        let fits = self.expectations.len().max(self.changes.len()) <= TRANSACTION_OPERATIONS_MAX
+            && expected_bytes + changed_bytes(&self.changes) <= TRANSACTION_BYTES_MAX;
+        if fits { Ok(self) } else { Err(Error::TooLarge) }
+    }
+}
+
+fn changed_bytes(changes: &[(String, Option<Vec<u8>>)]) -> usize {
+    changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum()
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -100,17 +124,20 @@ pub trait Coordinator: Send + Sync {
     /// Every key that starts with `prefix`, in order, as of one revision.
     fn list<'a>(&'a self, prefix: &'a str) -> Answer<'a, Vec<Entry>>;
 
-    /// Durable when it returns.
+    /// Durable when it returns. Watches soon deliver a commit with the revision that it gives, or fail. If nothing
+    /// changed, as when only absent keys were deleted, it may give 0 instead, and then watches deliver nothing.
     fn commit(&self, transaction: Transaction) -> Answer<'_, Revision>;
 
     /// At least that of every commit that has returned. An embedded coordinator starts at 0.
+    ///
+    /// Other users of the same etcd raise it too, so a watch may never deliver this revision, or a snapshot's.
     fn revision(&self) -> Answer<'_, Revision>;
 
     /// Has every commit that has returned.
     fn snapshot(&self) -> Answer<'_, Snapshot>;
 
     /// Every commit after `revision`, whole and in order. It ends only with an error, and soon has one if the
-    /// coordinator cannot be heard.
+    /// coordinator cannot be heard. A revision that the coordinator has not reached counts as forgotten.
     fn watch(&self, revision: Revision) -> LocalBoxStream<'static, Result<Commit, Error>>;
 }
 

@@ -1,17 +1,20 @@
 //! The embedded coordinator on real files. A copy of the files of an open one is what `kill -9` leaves.
 
+mod conformance;
+
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
-use weft_coordinator::{
-    Coordinator, Embedded, Entry, Error, TRANSACTION_BYTES_MAX, TRANSACTION_OPERATIONS_MAX, Transaction,
-};
+use weft_coordinator::{Coordinator, Embedded, Entry, Error, Transaction};
+
+use self::conformance::put;
 
 const FILES: [&str; 2] = ["coordinator-0000000000000007-1.redb", "coordinator-0000000000000007-2.redb"];
 const PAGE_BYTES: usize = 4096;
@@ -25,10 +28,6 @@ fn run<T>(future: impl Future<Output = T>) -> T {
 /// In memory, since some tests flush thousands of times.
 fn directory() -> TempDir {
     tempfile::tempdir_in("/dev/shm").unwrap()
-}
-
-fn put(key: &str, value: &str) -> Transaction {
-    Transaction::default().put(key, value.into())
 }
 
 fn fill(coordinator: &Embedded, keys: usize) -> Vec<Entry> {
@@ -67,24 +66,48 @@ fn entries(opened: Result<Embedded, Error>) -> Result<Vec<Entry>, Error> {
 }
 
 #[test]
-fn a_transaction_happens_whole_and_only_if_its_expectations_hold() {
+fn it_conforms_and_keeps_its_keys_when_closed() {
     let directory = directory();
     let coordinator = Embedded::open(directory.path()).unwrap();
-    run(async {
-        assert_eq!(coordinator.revision().await.unwrap(), 0);
-        assert_eq!(coordinator.commit(put("a/1", "x").put("b", vec![]).expect("a/1", None)).await.unwrap(), 1);
-        for stale in [None, Some(2)] {
-            let refused = coordinator.commit(put("a/2", "y").expect("a/1", stale)).await;
-            assert!(matches!(refused, Err(Error::Conflict)));
-        }
-        assert_eq!(coordinator.commit(put("a/0", "z").delete("b").expect("a/1", Some(1))).await.unwrap(), 2);
-        coordinator.commit(put("a0", "")).await.unwrap();
-        assert_eq!(coordinator.get("b").await.unwrap(), None);
-    });
+    assert_eq!(run(coordinator.revision()).unwrap(), 0);
+    run(conformance::conforms(&coordinator));
+    let snapshot = run(coordinator.snapshot()).unwrap();
+    let mut watch = coordinator.watch(snapshot.revision);
     drop(coordinator);
-    let listed = run(Embedded::open(directory.path()).unwrap().list("a/")).unwrap();
-    let entry = |key: &str, value: &str, revision| Entry { key: key.into(), value: value.into(), revision };
-    assert_eq!(listed, [entry("a/0", "z", 2), entry("a/1", "x", 1)]);
+    assert!(matches!(run(watch.next()), Some(Err(Error::Unavailable(_)))));
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    assert!(run(coordinator.list("")).unwrap() == snapshot.entries);
+    assert!(matches!(run(coordinator.watch(snapshot.revision - 1).next()), Some(Err(Error::Compacted))));
+    let revision = run(coordinator.commit(put("a", ""))).unwrap();
+    assert_eq!(run(coordinator.watch(snapshot.revision).next()).unwrap().unwrap().revision, revision);
+}
+
+#[test]
+fn a_watcher_that_falls_far_behind_is_told_so() {
+    let directory = directory();
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    let (mut prompt, mut idle) = (coordinator.watch(0), coordinator.watch(0));
+    for _ in 0..5 {
+        let revision = run(coordinator.commit(Transaction::default().put("large", vec![0; 1 << 20]))).unwrap();
+        assert_eq!(run(prompt.next()).unwrap().unwrap().revision, revision);
+    }
+    assert!(matches!(run(idle.next()), Some(Err(Error::Compacted))));
+}
+
+#[test]
+fn a_watcher_cannot_miss_a_commit_that_turns_up_after_a_failure() {
+    let (directory, aside) = (directory(), directory());
+    let coordinator = Embedded::open(directory.path()).unwrap();
+    let known = run(coordinator.commit(put("known", ""))).unwrap();
+    let mut watch = coordinator.watch(known);
+    // The open files take the commit, but can no longer be found.
+    fs::rename(&directory, &aside).unwrap();
+    assert!(run(coordinator.commit(put("unknown", ""))).is_err());
+    assert!(run(watch.next()).unwrap().is_err());
+    fs::rename(&aside, &directory).unwrap();
+    assert_eq!(run(coordinator.commit(put("next", ""))).unwrap(), known + 2);
+    assert!(matches!(run(coordinator.watch(known).next()), Some(Err(Error::Compacted))));
+    assert_eq!(run(coordinator.snapshot()).unwrap().entries.len(), 3);
 }
 
 #[test]
@@ -96,21 +119,6 @@ fn of_racing_commits_one_wins_even_if_nobody_waits_for_it() {
     let outcomes = run(join_all((0..200).map(|_| claim("later"))));
     assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::Conflict))));
     assert_eq!(run(coordinator.get("owner")).unwrap().unwrap().value, b"first");
-}
-
-#[test]
-fn transactions_past_the_limits_are_refused() {
-    let directory = directory();
-    let coordinator = Embedded::open(directory.path()).unwrap();
-    let deletes = |count| (0..count).fold(Transaction::default(), |all, key| all.delete(format!("{key}")));
-    let bytes = |count| Transaction::default().put("k", vec![0; count - 1]);
-    for (largest, refused) in [
-        (deletes(TRANSACTION_OPERATIONS_MAX), deletes(TRANSACTION_OPERATIONS_MAX + 1)),
-        (bytes(TRANSACTION_BYTES_MAX), bytes(TRANSACTION_BYTES_MAX + 1)),
-    ] {
-        run(coordinator.commit(largest)).unwrap();
-        assert!(matches!(run(coordinator.commit(refused)), Err(Error::TooLarge)));
-    }
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod trial;
 mod workload;
 mod world;
 
+pub use coordinator::SimCoordinator;
 pub use disk::Operation;
 pub use machine::{Machine, Node, Setup};
 pub use scenario::{Outcome, Scenario};

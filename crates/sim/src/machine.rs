@@ -101,7 +101,7 @@ impl Machine {
     pub fn new(world: SimWorld, setup: Setup) -> Self {
         let host_bytes = setup.disk_bytes * if setup.is_capped { 4 } else { 1 };
         let disks = (0..setup.disks).map(|device| SimDisk::new(world.clone(), device, host_bytes)).collect();
-        let coordinator = SimCoordinator { world: world.clone(), state: Arc::default() };
+        let coordinator = SimCoordinator::embedded(world.clone());
         Self { executor: Executor::new(world.clone()), world, setup, disks, coordinator }
     }
 

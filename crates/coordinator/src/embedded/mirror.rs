@@ -9,12 +9,13 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{io, iter, thread};
 
 use super::Condition;
 use super::files::{self, directory_of};
 use super::replica::{Outcome, Replica};
-use crate::{Error, Revision, Transaction};
+use crate::{Commit, Error, History, Revision, Transaction};
 
 /// As many as the most copies that data can have.
 const DEVICES_MAX: usize = 3;
@@ -31,6 +32,8 @@ pub struct Mirror {
     revision: Revision,
     /// What is wrong with the files that are not in use.
     faults: Vec<String>,
+    /// Ends at `revision`.
+    history: Arc<History>,
 }
 
 impl Mirror {
@@ -51,7 +54,8 @@ impl Mirror {
             files::make(&files::paths(directory, id)[0], None).map_err(|error| unavailable(directory, error))?;
         }
         let (searched, replicas, faults) = (vec![directory.to_owned()], Vec::new(), Vec::new());
-        let mut mirror = Self { id, read_only, searched, homes: None, replicas, revision: 0, faults };
+        let mut mirror =
+            Self { id, read_only, searched, homes: None, replicas, revision: 0, faults, history: Arc::default() };
         mirror.search(disks)?;
         Ok(mirror)
     }
@@ -60,11 +64,13 @@ impl Mirror {
         self.revision
     }
 
+    pub fn history(&mut self) -> Result<Arc<History>, Error> {
+        self.ensure_open().map(|()| self.history.clone())
+    }
+
     pub fn condition(&mut self) -> Result<Condition, Error> {
         self.keep_only(|path, _| path.exists());
-        if self.replicas.is_empty() {
-            self.reopen()?;
-        }
+        self.ensure_open()?;
         let devices = BTreeSet::from_iter(self.replicas.iter().filter_map(|(path, _)| device(path).ok())).len();
         let warning = |fault| format!("a copy of the coordinator is not in use: {fault}");
         Ok(Condition { devices, warnings: self.faults.iter().map(warning).collect() })
@@ -82,11 +88,9 @@ impl Mirror {
         if self.read_only {
             return Err(unavailable(&self.searched[0], "it is open for reading only"));
         }
+        self.ensure_open()?;
         let (before, mut outcomes, mut fault) = (self.revision, Vec::new(), String::new());
         for _ in 0..2 {
-            if self.replicas.is_empty() {
-                self.reopen()?;
-            }
             self.keep_only(|path, replica| {
                 let mut found = Vec::new();
                 // Writes to an open file go on succeeding when it has been deleted.
@@ -97,7 +101,12 @@ impl Mirror {
                 applied.map_err(|error| fault = error.to_string()).is_ok()
             });
             if !self.replicas.is_empty() {
-                self.revision += outcomes.iter().flatten().count() as Revision;
+                for (transaction, outcome) in iter::zip(batch, &outcomes) {
+                    if let Ok(revision) = *outcome {
+                        self.revision = revision;
+                        self.history.record(Commit { revision, changes: transaction.changes.clone() });
+                    }
+                }
                 return Ok(outcomes);
             }
             self.reopen()?;
@@ -125,6 +134,7 @@ impl Mirror {
                     if revision > self.revision {
                         self.replicas.clear();
                         self.revision = revision;
+                        self.history.forget(revision);
                     }
                     // A crash between two files' commits leaves one behind, so that is no news.
                     self.replicas.extend((revision == self.revision).then_some((path, replica)));
@@ -140,6 +150,7 @@ impl Mirror {
                 self.searched[0].display()
             )));
         }
+        self.history.set_fault(None);
         Ok(())
     }
 
@@ -168,9 +179,17 @@ impl Mirror {
         paths.filter(|path| !self.uses(path) && path.try_exists().unwrap_or(true)).collect()
     }
 
+    fn ensure_open(&mut self) -> Result<(), Error> {
+        if self.replicas.is_empty() { self.reopen() } else { Ok(()) }
+    }
+
     fn reopen(&mut self) -> Result<(), Error> {
         self.replicas.clear();
-        self.search(Vec::new()).inspect_err(|_| self.replicas.clear())?;
+        self.search(Vec::new()).inspect_err(|error| {
+            self.replicas.clear();
+            // The files may have a commit that no watch has seen.
+            self.history.set_fault(Some(error.clone()));
+        })?;
         self.mend();
         Ok(())
     }
@@ -227,8 +246,9 @@ impl Mirror {
 }
 
 impl Drop for Mirror {
-    /// One that never held anything must not make its directory look like a pool's.
     fn drop(&mut self) {
+        self.history.set_fault(Some(unavailable(&self.searched[0], "it was closed")));
+        // One that never held anything must not make its directory look like a pool's.
         if self.revision == 0 && !self.read_only {
             self.replicas.iter().for_each(|(path, _)| drop(files::remove(path)));
         }

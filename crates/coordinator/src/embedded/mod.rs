@@ -13,13 +13,13 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
+use futures_util::TryFutureExt;
+use futures_util::stream::LocalBoxStream;
 use tokio::sync::oneshot;
 
 use self::mirror::Mirror;
 use self::replica::Outcome;
-use crate::{
-    Answer, Coordinator, Entry, Error, Revision, TRANSACTION_BYTES_MAX, TRANSACTION_OPERATIONS_MAX, Transaction,
-};
+use crate::{Answer, Commit, Coordinator, Entry, Error, Revision, Snapshot, Transaction};
 
 /// Bounds the pages that one flush copies, and so the free space that the file needs.
 const BATCH_REQUESTS_MAX: usize = 64;
@@ -83,7 +83,10 @@ impl Embedded {
         Ok(Self { worker: Some((requests, thread.map_err(|error| Error::Unavailable(error.to_string()))?)) })
     }
 
-    fn ask<T: 'static>(&self, request: impl FnOnce(oneshot::Sender<Result<T, Error>>) -> Request) -> Answer<'_, T> {
+    fn ask<T: 'static>(
+        &self,
+        request: impl FnOnce(oneshot::Sender<Result<T, Error>>) -> Request,
+    ) -> Answer<'static, T> {
         let (answer, answered) = oneshot::channel();
         if let Some((requests, _)) = &self.worker {
             let _ = requests.send(request(answer));
@@ -94,7 +97,7 @@ impl Embedded {
     fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&mut Mirror) -> Result<T, Error> + Send + 'static,
-    ) -> Answer<'_, T> {
+    ) -> Answer<'static, T> {
         self.ask(|answer| Request::Read(Box::new(move |mirror| drop(answer.send(read(mirror))))))
     }
 }
@@ -141,20 +144,29 @@ impl Coordinator for Embedded {
     }
 
     fn commit(&self, transaction: Transaction) -> Answer<'_, Revision> {
-        let Transaction { expectations, changes } = &transaction;
-        let expected_bytes: usize = expectations.iter().map(|(key, _)| key.len()).sum();
-        let changed_bytes: usize =
-            changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
-        // As in etcd, comparisons and changes are counted apart.
-        if expectations.len().max(changes.len()) > TRANSACTION_OPERATIONS_MAX
-            || expected_bytes + changed_bytes > TRANSACTION_BYTES_MAX
-        {
-            return Box::pin(async { Err(Error::TooLarge) });
+        match transaction.admit() {
+            // It grants no leases.
+            Ok(transaction) if transaction.lease.is_some() && transaction.puts() => {
+                Box::pin(async { Err(Error::Conflict) })
+            }
+            Ok(transaction) => self.ask(|answer| Request::Commit(transaction, answer)),
+            Err(error) => Box::pin(async { Err(error) }),
         }
-        self.ask(|answer| Request::Commit(transaction, answer))
     }
 
     fn revision(&self) -> Answer<'_, Revision> {
         self.read(|mirror| Ok(mirror.revision()))
+    }
+
+    fn snapshot(&self) -> Answer<'_, Snapshot> {
+        self.read(|mirror| {
+            let entries = mirror.read(|replica| replica.list(""))?;
+            Ok(Snapshot { revision: mirror.revision(), entries })
+        })
+    }
+
+    fn watch(&self, revision: Revision) -> LocalBoxStream<'static, Result<Commit, Error>> {
+        let history = self.read(Mirror::history);
+        Box::pin(history.map_ok(move |history| history.watch(revision)).try_flatten_stream())
     }
 }
