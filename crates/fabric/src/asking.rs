@@ -56,7 +56,9 @@ impl Extent {
                 let is_write = !matches!(operation, Operation::Read { .. } | Operation::Fence { .. });
                 match &outcome {
                     Err(Fault::Unreachable(_)) if member.store().is_none() => shared.pool.suspect(member.id(), false),
-                    Err(Fault::Io(_)) if is_write && member.store().is_none() => shared.pool.suspect(member.id(), false),
+                    Err(Fault::Io(_)) if is_write && member.store().is_none() => {
+                        shared.pool.suspect(member.id(), false)
+                    }
                     _ => drop(pulse.answers.fetch_add(1, Ordering::Relaxed)),
                 }
                 return outcome;
@@ -80,7 +82,9 @@ impl Extent {
     /// Whether giving up on the disk would leave nothing else to try.
     fn is_irreplaceable(&self, member: &Member) -> bool {
         let pool = &self.shared.pool;
-        self.shared.peering.is_none() && member.store().is_some() && pool.map().sound().all(|it| it.place == member.place)
+        self.shared.peering.is_none()
+            && member.store().is_some()
+            && pool.map().sound().all(|it| it.place == member.place)
     }
 
     fn send(
@@ -92,7 +96,9 @@ impl Extent {
         let (address, peering) = match (&member.route, &self.shared.peering) {
             (Route::Local(store), _) => {
                 let (extent, store) = (self.clone(), store.clone());
-                return Ok(Box::pin(async move { Replica { extent: &extent, store: &store }.perform(operation, body).await }));
+                return Ok(Box::pin(async move {
+                    Replica { extent: &extent, store: &store }.perform(operation, body).await
+                }));
             }
             (Route::Remote(address), Some(peering)) => (*address, peering),
             _ => return Err(Fault::Unreachable(format!("disk {:?} is missing", member.record.name))),
@@ -110,7 +116,9 @@ impl Extent {
             let mut reply = call.await.map_err(|error| Fault::Unreachable(error.to_string()))?;
             match Reply::decode(&reply.head) {
                 Ok(Reply::Replica(length)) => Ok((length?, reply.body.pop().unwrap_or_default())),
-                _ => Err(Fault::Unreachable(format!("the node at {address} gave an answer that this release cannot read"))),
+                _ => Err(Fault::Unreachable(format!(
+                    "the node at {address} gave an answer that this release cannot read"
+                ))),
             }
         }))
     }
@@ -120,7 +128,9 @@ impl Handler for Fabric {
     fn handle(self: Arc<Self>, Message { head, body }: Message) -> LocalBoxFuture<'static, Message> {
         Box::pin(async move {
             let outcome = match Request::decode(&head) {
-                Ok(Request::Report) => return Message { head: Reply::Report(self.report()).encode().into(), body: Vec::new() },
+                Ok(Request::Report) => {
+                    return Message { head: Reply::Report(self.report()).encode().into(), body: Vec::new() };
+                }
                 Ok(Request::Replica { disk, extent, revision, operation }) => {
                     let served = async {
                         let unreachable = |reason: String| Fault::Unreachable(reason);

@@ -45,14 +45,17 @@ impl Balance {
         }
         if self.candidates.is_empty() && now >= self.due {
             self.due = now + INTERVAL;
-            fabric.scan(|it| self.candidates.extend(fabric.choose_move(&map, it.id, &it.record()).map(|_| it.id))).await;
+            fabric
+                .scan(|it| self.candidates.extend(fabric.choose_move(&map, it.id, &it.record()).map(|_| it.id)))
+                .await;
             self.candidates.sort_by_cached_key(|_| shared.world.random());
         }
         for id in self.candidates.split_off(self.candidates.len().saturating_sub(MOVES_PER_ROUND)) {
             let (Some(extent), map) = (fabric.extent(id), shared.pool.map()) else { continue };
             let before = extent.record();
             let Some((source, target)) = fabric.choose_move(&map, id, &before) else { continue };
-            let moved = async { Rewrite::new(&extent, target, REST_FACTOR)?.add(Some(source), |it| *it == before).await };
+            let moved =
+                async { Rewrite::new(&extent, target, REST_FACTOR)?.add(Some(source), |it| *it == before).await };
             // Its move may have made room for others, and what was open may be sealed by then.
             let pause = if moved.await.is_ok() { Duration::ZERO } else { INTERVAL / 100 };
             self.due = self.due.min(now + pause);
@@ -81,7 +84,9 @@ impl Fabric {
             let mut others = plan.kept.iter().filter(|other| other.id() != source.id());
             let is_local = Some(source.record.node) == holder && fullness(source, 0) < LOCAL_FULLNESS_MAX;
             (!is_local || source.record.node == target.record.node)
-                && others.all(|other| other.place != target.place && (other.rack != target.rack || other.rack == source.rack))
+                && others.all(|other| {
+                    other.place != target.place && (other.rack != target.rack || other.rack == source.rack)
+                })
                 && target.is_too_slow_for(record.stream) <= source.is_too_slow_for(record.stream)
                 && fullness(source, -bytes) >= fullness(target, bytes) * MARGIN
         };

@@ -101,8 +101,8 @@ pub struct Fabric {
     pub(crate) shared: Arc<Shared>,
     pub(crate) extents: RwLock<BTreeMap<ExtentId, Arc<Extent>>>,
     /// Those that are being created or are open.
-pub(crate) unsealed: Mutex<BTreeSet<ExtentId>>,
-pub(crate) owners: Mutex<BTreeMap<ShardId, Weak<Owner>>>,
+    pub(crate) unsealed: Mutex<BTreeSet<ExtentId>>,
+    pub(crate) owners: Mutex<BTreeMap<ShardId, Weak<Owner>>>,
     /// Disks that the node was given, and that could not join.
     pub(crate) strays: Mutex<Vec<DiskStatus>>,
     pub(crate) succession: Mutex<Succession>,
@@ -141,8 +141,18 @@ impl Fabric {
             has_clients,
         });
         let (extents, unsealed, owners, strays, succession, halted) = Default::default();
-let (live_bytes, repaired_bytes_per_second) = Default::default();
-        let fabric = Self { shared, extents, unsealed, owners, strays, succession, live_bytes, repaired_bytes_per_second, halted };
+        let (live_bytes, repaired_bytes_per_second) = Default::default();
+        let fabric = Self {
+            shared,
+            extents,
+            unsealed,
+            owners,
+            strays,
+            succession,
+            live_bytes,
+            repaired_bytes_per_second,
+            halted,
+        };
         let fabric = Arc::new(fabric);
         fabric.load().await?;
         fabric.attach(arrivals).await;
@@ -272,7 +282,10 @@ let (live_bytes, repaired_bytes_per_second) = Default::default();
     }
 
     /// Runs `job` in the background, and waits for what it returns before the next run, until the fabric is closed.
-    pub(crate) fn repeat(self: &Arc<Self>, mut job: impl AsyncFnMut(&Arc<Self>) -> LocalBoxFuture<'static, ()> + 'static) {
+    pub(crate) fn repeat(
+        self: &Arc<Self>,
+        mut job: impl AsyncFnMut(&Arc<Self>) -> LocalBoxFuture<'static, ()> + 'static,
+    ) {
         let this = Arc::downgrade(self);
         self.shared.world.spawn(Box::pin(async move {
             while let Some(fabric) = this.upgrade().filter(|fabric| fabric.shared.may_write()) {

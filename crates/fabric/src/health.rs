@@ -127,7 +127,9 @@ impl Fabric {
                 used_bytes: member.used_bytes,
                 is_needed: member.used_bytes > 0,
                 is_scrubbing: scrub.is_some_and(|scrub| scrub.next.is_some()),
-                scrubbed_unix_seconds: scrub.filter(|it| it.has_ended_once && it.next.is_none()).map(|it| it.started_unix_seconds),
+                scrubbed_unix_seconds: scrub
+                    .filter(|it| it.has_ended_once && it.next.is_none())
+                    .map(|it| it.started_unix_seconds),
                 ..blank
             })
         };
@@ -156,7 +158,10 @@ impl Fabric {
         let map = pool.map();
         let (has_racks, repaired_bytes_per_second) = pool.look(|facts| {
             let reports = facts.nodes.values().filter(|it| it.down_since.is_none()).filter_map(|it| it.report.as_ref());
-            (facts.nodes.values().any(|it| it.record.rack.is_some()), reports.map(|it| it.repaired_bytes_per_second).sum())
+            (
+                facts.nodes.values().any(|it| it.record.rack.is_some()),
+                reports.map(|it| it.repaired_bytes_per_second).sum(),
+            )
         });
         let mut health = Health {
             places: map.places,
@@ -188,7 +193,9 @@ impl Fabric {
             let bytes = u64::from(record.file_bytes) * plan.asked().saturating_sub(plan.kept.len()).max(1) as u64;
             match plan.need() {
                 _ if places == 0 => {}
-                Some(Need::Copy) if record.incoming.is_none() && plan.targets().next().is_none() => health.unplaced_bytes += bytes,
+                Some(Need::Copy) if record.incoming.is_none() && plan.targets().next().is_none() => {
+                    health.unplaced_bytes += bytes
+                }
                 Some(Need::Copy | Need::CatchUp(_)) => health.repairing_bytes += bytes,
                 _ if plan.kept.iter().any(|it| it.standing == Standing::Away) => health.awaited_bytes += bytes,
                 _ if plan.kept.len() < plan.asked() && extent.status().is_sealed => health.unplaced_bytes += bytes,
@@ -199,11 +206,14 @@ impl Fabric {
             most_copies = most_copies.max(plan.asked());
         })
         .await;
-        let fullest = map.sound().max_by_key(|it| map.sound().filter(|other| other.place == it.place).map(|it| it.used_bytes).sum::<u64>());
+        let fullest = map
+            .sound()
+            .max_by_key(|it| map.sound().filter(|other| other.place == it.place).map(|it| it.used_bytes).sum::<u64>());
         Health {
             failures_survived: fewest_places.saturating_sub(1),
             rack_failures_survived: (has_racks && map.is_spread).then(|| fewest_racks.saturating_sub(1)),
-            has_room_to_heal: fullest.is_some_and(|fullest| map.could_spare(most_copies, |it| it.place == fullest.place)),
+            has_room_to_heal: fullest
+                .is_some_and(|fullest| map.could_spare(most_copies, |it| it.place == fullest.place)),
             ..health
         }
     }

@@ -45,7 +45,9 @@ pub(crate) struct Replica<'a> {
 impl Replica<'_> {
     pub async fn perform(self, operation: Operation, body: Vec<Bytes>) -> Outcome {
         let length = match operation {
-            Operation::Read { offset, bytes, is_background } => return Ok((0, self.read(offset, bytes, is_background).await?)),
+            Operation::Read { offset, bytes, is_background } => {
+                return Ok((0, self.read(offset, bytes, is_background).await?));
+            }
             Operation::Fence { epoch } => return Ok((Box::pin(self.fence(epoch)).await?, Bytes::new())),
             _ if !self.may_write() => Err(Fault::Io(format!("disk {:?} takes no writes", self.store.disk.name()))),
             _ if !body.iter().all(|part| is_aligned(part)) => Err(Fault::Refused),

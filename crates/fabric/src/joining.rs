@@ -114,10 +114,14 @@ impl<'a> Registry<'a> {
                               start with that pool's data directory or etcd, or if that is lost, run weft recover"
                     .into(),
                 (Some(cluster), _) if cluster.id != label.cluster.id => {
-                    format!("belongs to another pool ({:016x}); leave it out, or empty it to use it here", label.cluster.id)
+                    format!(
+                        "belongs to another pool ({:016x}); leave it out, or empty it to use it here",
+                        label.cluster.id
+                    )
                 }
                 (Some(it), _) if (it.incarnation, self.revision) < (label.cluster.incarnation, label.revision) => {
-                    "has seen a later state of the coordinator; use the newest one, not a backup, or run weft recover".into()
+                    "has seen a later state of the coordinator; use the newest one, not a backup, or run weft recover"
+                        .into()
                 }
                 (Some(cluster), _) if cluster.incarnation > label.cluster.incarnation && !is_listed => {
                     "was not there when the coordinator was rebuilt; leave it out, or empty it to use it again".into()
@@ -140,7 +144,9 @@ impl<'a> Registry<'a> {
             let cluster = Cluster { id: self.world.random(), incarnation: 1 };
             let first = Transaction::default().expect(CLUSTER_KEY, None).put(CLUSTER_KEY, cluster.encode());
             match self.coordinator.commit(first).await {
-                Ok(_) | Err(weft_coordinator::Error::Conflict) => *self = Self::read(self.world, self.coordinator).await?,
+                Ok(_) | Err(weft_coordinator::Error::Conflict) => {
+                    *self = Self::read(self.world, self.coordinator).await?
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -154,7 +160,8 @@ impl<'a> Registry<'a> {
             let entry = self.coordinator.get(&key).await?;
             let before = entry.as_ref().map(|entry| NodeRecord::decode(&entry.value)).transpose()?;
             let is_draining = before.as_ref().is_some_and(|before| before.is_draining);
-            let record = NodeRecord { id, name: options.name.clone(), rack: options.rack.clone(), address, is_draining };
+            let record =
+                NodeRecord { id, name: options.name.clone(), rack: options.rack.clone(), address, is_draining };
             if before.as_ref() == Some(&record) {
                 return Ok(is_draining);
             }
@@ -167,7 +174,9 @@ impl<'a> Registry<'a> {
                 }
                 (Err(weft_coordinator::Error::Conflict), Some(other)) => {
                     let remedy = "stop that one, or give a new --data";
-                    return Err(Error::Refused(format!("a node with this data directory's identity runs at {other}; {remedy}")));
+                    return Err(Error::Refused(format!(
+                        "a node with this data directory's identity runs at {other}; {remedy}"
+                    )));
                 }
                 (committed, _) => return Ok(committed.map(|_| is_draining)?),
             }
@@ -193,7 +202,9 @@ impl<'a> Registry<'a> {
             _ => known.as_ref().map_or_else(|| DiskId(self.world.random()), |record| record.id),
         };
         let mut duty = known.as_ref().map_or(if is_draining { Duty::Draining } else { Duty::Serving }, |it| it.duty);
-        let is_in_use = |it: &DiskRecord| it.node != node && it.state == DiskState::Healthy && self.alive.contains(&alive_key(it.node));
+        let is_in_use = |it: &DiskRecord| {
+            it.node != node && it.state == DiskState::Healthy && self.alive.contains(&alive_key(it.node))
+        };
         let names = match finding {
             _ if duty == Duty::Removed => {
                 (id, duty) = (DiskId(self.world.random()), Duty::Serving);
@@ -210,7 +221,9 @@ impl<'a> Registry<'a> {
             Finding::Blank => {
                 let cluster = self.cluster.expect("the cluster exists before a disk joins");
                 let labelled = DiskLabel { cluster, disk: id, revision: self.revision }.create(&*disk).await;
-                labelled.map(|()| Vec::new()).map_err(|error| DiskState::Failed(format!("cannot write its label: {error}")))
+                labelled
+                    .map(|()| Vec::new())
+                    .map_err(|error| DiskState::Failed(format!("cannot write its label: {error}")))
             }
         };
         let state = names.as_ref().map_or_else(Clone::clone, |_| DiskState::Healthy);
@@ -239,8 +252,12 @@ impl Fabric {
         registry.vet(&found)?;
         let ([(finding, config)], stores) = (found, shared.pool.stores());
         match &finding {
-            _ if stores.len() >= DISKS_MAX => return refuse(&format!("is more than the {DISKS_MAX} that a node can have")),
-            Finding::Labelled(label, _) if stores.iter().any(|it| it.id == label.disk) => return refuse("is in use already"),
+            _ if stores.len() >= DISKS_MAX => {
+                return refuse(&format!("is more than the {DISKS_MAX} that a node can have"));
+            }
+            Finding::Labelled(label, _) if stores.iter().any(|it| it.id == label.disk) => {
+                return refuse("is in use already");
+            }
             Finding::Broken(reason) => return refuse(&format!("cannot be used: {reason}")),
             Finding::Blank => registry.disks.clear(),
             Finding::Labelled(..) => {}

@@ -19,7 +19,8 @@ pub enum Leaver {
 
 impl Leaver {
     fn includes(self, member: &Member) -> bool {
-        member.standing != Standing::Removed && (self == Self::Node(member.record.node) || self == Self::Disk(member.id()))
+        member.standing != Standing::Removed
+            && (self == Self::Node(member.record.node) || self == Self::Disk(member.id()))
     }
 }
 
@@ -52,7 +53,8 @@ impl Fabric {
                 // One that is gone took its copies with it, and two are only a default.
                 let may_shrink = !is_live || (copies == Copies::Auto && !map.is_spread);
                 most_copies = most_copies.max(if may_shrink { copies.within(rest.len()) } else { plan.asked() });
-                let is_here = record.replicas.iter().any(|disk| map.members.get(disk).is_some_and(|it| leaver.includes(it)));
+                let is_here =
+                    record.replicas.iter().any(|disk| map.members.get(disk).is_some_and(|it| leaver.includes(it)));
                 stranded += u64::from(is_here && !extent.members().iter().any(|it| it.is_up() || it.store().is_some()));
             }
         })
@@ -67,7 +69,9 @@ impl Fabric {
             format!("the other {places} have no room for its data; add a disk, or delete files")
         } else {
             let drain = || match self.shared.mirror.revision_of(DRAIN_KEY) == judged {
-                true => Ok(self.order(leaver, Duty::Draining).map(|it| it.expect(DRAIN_KEY, judged).put(DRAIN_KEY, Vec::new()))),
+                true => Ok(self
+                    .order(leaver, Duty::Draining)
+                    .map(|it| it.expect(DRAIN_KEY, judged).put(DRAIN_KEY, Vec::new()))),
                 false if self.order(leaver, Duty::Draining).is_none() => Ok(None),
                 false => Err(Error::Refused("another drain was ordered at the same time; try again".into())),
             };
@@ -87,7 +91,8 @@ impl Fabric {
         self.scan(|extent| {
             let record = extent.record();
             let is_held = |it: &&Member| leaver.includes(it) && (it.is_up() || record.replicas.contains(&it.id()));
-            bytes += record.disks().filter_map(|disk| map.members.get(&disk)).filter(is_held).count() as u64 * u64::from(record.file_bytes);
+            bytes += record.disks().filter_map(|disk| map.members.get(&disk)).filter(is_held).count() as u64
+                * u64::from(record.file_bytes);
         })
         .await;
         bytes
@@ -98,12 +103,16 @@ impl Fabric {
         self.shared.catch_up().await?;
         let before = self.shared.pool.map();
         let members = || before.members.values().filter(|it| leaver.includes(it));
-        let is_drained = members().all(|it| it.record.duty == Duty::Draining) && self.remaining_bytes(leaver).await == 0;
+        let is_drained =
+            members().all(|it| it.record.duty == Duty::Draining) && self.remaining_bytes(leaver).await == 0;
         if !is_drained && !(is_forced && members().all(|it| !it.is_up())) {
             return Err(Error::Refused("it still holds data; drain it first".into()));
         } else if let Leaver::Node(node) = leaver
             && self.session_of(node).is_some()
-            && self.entries(OWNER_PREFIX).iter().any(|it| OwnerRecord::decode(&it.value).is_ok_and(|it| it.holder == node))
+            && self
+                .entries(OWNER_PREFIX)
+                .iter()
+                .any(|it| OwnerRecord::decode(&it.value).is_ok_and(|it| it.holder == node))
         {
             return Err(Error::Refused("it still owns shares; drain it first".into()));
         }
@@ -125,7 +134,8 @@ impl Fabric {
             && let Some((record, revision)) = self.shared.mirror.get::<NodeRecord>(&node_key(node))
             && (duty == Duty::Removed || record.is_draining != (duty == Duty::Draining))
         {
-            let value = (duty != Duty::Removed).then(|| NodeRecord { is_draining: duty == Duty::Draining, ..record }.encode());
+            let value =
+                (duty != Duty::Removed).then(|| NodeRecord { is_draining: duty == Duty::Draining, ..record }.encode());
             order = order.expect(node_key(node), Some(revision));
             order.changes.push((node_key(node), value));
         }

@@ -200,7 +200,9 @@ impl Fabric {
         let stored = coordinator.get(CLUSTER_KEY).await?.map(|entry| Cluster::decode(&entry.value)).transpose()?;
         if stored != Some(*cluster) || coordinator.revision().await? < mirror.revision() {
             let remedy = "stop every node and run weft recover";
-            return Err(Error::Refused(format!("the coordinator was emptied, replaced or restored from a backup; {remedy}")));
+            return Err(Error::Refused(format!(
+                "the coordinator was emptied, replaced or restored from a backup; {remedy}"
+            )));
         }
         if needs_snapshot {
             self.load().await?;
@@ -261,10 +263,10 @@ impl Fabric {
             }
         }
         match after.0.state {
-State::Creating | State::Open => self.unsealed.lock().insert(id),
-_ => self.unsealed.lock().remove(&id),
-};
-let (is_gone, has_doomed) = (after.1.is_none(), !after.0.doomed.is_empty());
+            State::Creating | State::Open => self.unsealed.lock().insert(id),
+            _ => self.unsealed.lock().remove(&id),
+        };
+        let (is_gone, has_doomed) = (after.1.is_none(), !after.0.doomed.is_empty());
         match known {
             Some(extent) => *extent.stored.lock() = after,
             None => {

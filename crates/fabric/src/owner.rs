@@ -187,7 +187,8 @@ impl Owner {
     pub fn extent(&self, sequence: Sequence) -> Result<Arc<Extent>, Error> {
         let id = ExtentId { shard: self.shard, sequence };
         let is_succeeded = || self.fabric.is_clustered() && self.is_fenced();
-        let absent = || if is_succeeded() { Error::Fenced } else { Error::Damaged(format!("extent {id} does not exist")) };
+        let absent =
+            || if is_succeeded() { Error::Fenced } else { Error::Damaged(format!("extent {id} does not exist")) };
         self.fabric.extent(id).ok_or_else(absent)
     }
 
@@ -205,7 +206,9 @@ impl Owner {
     pub async fn set_checkpoint(&self, root: Vec<u8>) -> Result<(), Error> {
         loop {
             match self.put(&checkpoint_key(self.shard), root.clone()).await {
-                Err(Error::Coordinator(_)) if self.fabric.is_clustered() => self.shared().world.sleep(WATCH_INTERVAL / 4).await,
+                Err(Error::Coordinator(_)) if self.fabric.is_clustered() => {
+                    self.shared().world.sleep(WATCH_INTERVAL / 4).await
+                }
                 stored => return stored,
             }
         }
@@ -264,7 +267,8 @@ impl Owner {
     /// Seals the extents that an earlier epoch, or a failure in this one, has left open.
     async fn recover_leftovers(self: &Arc<Self>) -> Vec<(Arc<Extent>, Result<(), Error>)> {
         let is_unsealed = |extent: &Arc<Extent>| matches!(extent.state(), State::Creating | State::Open);
-        let unsealed = self.fabric.unsealed.lock().iter().filter(|id| id.shard == self.shard).copied().collect::<Vec<_>>();
+        let unsealed =
+            self.fabric.unsealed.lock().iter().filter(|id| id.shard == self.shard).copied().collect::<Vec<_>>();
         let recover = async |id: ExtentId| {
             let (_claim, extent) = (self.claim(id.sequence)?, self.fabric.extent(id).filter(is_unsealed)?);
             let recovered = recovery::recover(self, &extent).await;

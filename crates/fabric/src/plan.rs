@@ -70,7 +70,8 @@ impl<'a> Plan<'a> {
         if let Some(member) = lagging().find(|it| is_short && it.standing == Standing::Sound) {
             return Some(Need::CatchUp(member.id()));
         }
-        let is_crowded = self.kept.iter().enumerate().any(|(at, it)| self.kept[..at].iter().any(|other| other.rack == it.rack));
+        let is_crowded =
+            self.kept.iter().enumerate().any(|(at, it)| self.kept[..at].iter().any(|other| other.rack == it.rack));
         let could_spread = is_crowded && self.targets().any(|target| !self.shares_rack(target));
         if self.kept.len() < self.copies.within(map.expected_places) || could_spread {
             return Some(Need::Copy);
@@ -89,7 +90,8 @@ impl<'a> Plan<'a> {
 
     /// The disks that could take another copy.
     pub fn targets(&self) -> impl Iterator<Item = &'a Member> {
-        let is_free = |it: &&Member| self.record.disks().all(|disk| disk != it.id() || self.record.incoming == Some(disk));
+        let is_free =
+            |it: &&Member| self.record.disks().all(|disk| disk != it.id() || self.record.incoming == Some(disk));
         let has_room = |it: &&Member| it.spare_bytes() > self.record.file_bytes.into();
         self.map.sound().filter(is_free).filter(has_room).filter(|it| self.is_apart(it))
     }
@@ -102,7 +104,9 @@ impl<'a> Plan<'a> {
             let hash = xxh3_64([extent.shard.0, extent.sequence.0, it.id().0].map(u64::to_le_bytes).as_flattened());
             -((hash | 1) as f64 / u64::MAX as f64).ln() / it.size.capacity_bytes as f64
         };
-        self.targets().filter(|it| rank(it) == best && is_willing(it)).min_by(|a, b| lateness(a).total_cmp(&lateness(b)))
+        self.targets()
+            .filter(|it| rank(it) == best && is_willing(it))
+            .min_by(|a, b| lateness(a).total_cmp(&lateness(b)))
     }
 
     fn members(&self) -> impl Iterator<Item = &'a Member> + use<'a> {

@@ -160,7 +160,8 @@ impl Pool {
 
     fn draw(&self, facts: &Facts) -> Map {
         let listed = || facts.disks.values().filter_map(|disk| Some((disk, disk.record.as_ref()?)));
-        let mut nodes = listed().filter(|(_, (record, _))| record.duty == Duty::Serving).map(|(_, (disk, _))| disk.node);
+        let mut nodes =
+            listed().filter(|(_, (record, _))| record.duty == Duty::Serving).map(|(_, (disk, _))| disk.node);
         let is_spread = nodes.next().is_some_and(|first| nodes.any(|node| node != first));
         let members = listed().map(|(disk, listed)| (listed.0.id, self.member(facts, disk, listed, is_spread)));
         let (members, before): (BTreeMap<_, _>, _) = (members.collect(), self.map());
@@ -260,7 +261,8 @@ impl Map {
     /// Whether new appends may go to these disks.
     pub fn suits(&self, disks: &[DiskId], copies: Copies) -> bool {
         let place = |disk| self.members.get(disk).filter(|member| member.standing == Standing::Sound).map(|m| m.place);
-        let is_apart = |(index, disk)| place(disk).is_some() && disks[..index].iter().all(|it| place(it) != place(disk));
+        let is_apart =
+            |(index, disk)| place(disk).is_some() && disks[..index].iter().all(|it| place(it) != place(disk));
         disks.len() as u64 == self.room(copies).copies && disks.iter().enumerate().all(is_apart)
     }
 

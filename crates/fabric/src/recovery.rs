@@ -66,7 +66,8 @@ async fn recover_from(owner: &Owner, extent: &Arc<Extent>, members: &[Member]) -
             extent.ask(&reader.member, Operation::Append { epoch, offset }, vec![append]).await.ok()?;
         }
         // Its disk may have failed to flush for the fence.
-        let is_usable = !may_write || extent.ask(&reader.member, Operation::Confirm { epoch }, Vec::new()).await.is_ok();
+        let is_usable =
+            !may_write || extent.ask(&reader.member, Operation::Confirm { epoch }, Vec::new()).await.is_ok();
         is_usable.then(|| reader.member.clone())
     };
     let readers = walk.readers.iter().zip(lacking).filter(|(reader, _)| (is_certain || is_void) && !reader.is_lost);

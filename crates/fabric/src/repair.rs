@@ -158,7 +158,10 @@ impl Repair {
                     self.needy.insert(id, (since, earliest));
                     // Its own turn comes first, and each node goes through the others' in an order of its own.
                     let is_borrowed = || fabric.extent(id).and_then(|it| fabric.job(&map, &it, false)?.1).is_none();
-                    jobs.extend(job.filter(|_| earliest <= started).map(|_| (protection, is_borrowed(), world.random(), id, is_overdue)));
+                    jobs.extend(
+                        job.filter(|_| earliest <= started)
+                            .map(|_| (protection, is_borrowed(), world.random(), id, is_overdue)),
+                    );
                 }
                 None => drop(shared.doubted.lock().remove(&id)),
             }

@@ -13,7 +13,12 @@ use crate::{DiskId, Error, ExtentId, NodeId};
 pub(crate) enum Request {
     Report,
     /// The receiver first waits until it has seen `revision`.
-    Replica { disk: DiskId, extent: ExtentId, revision: Revision, operation: Operation },
+    Replica {
+        disk: DiskId,
+        extent: ExtentId,
+        revision: Revision,
+        operation: Operation,
+    },
 }
 
 impl Record for Request {
@@ -25,17 +30,38 @@ impl Record for Request {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Operation {
     /// With `is_zeroed`, a new file is written once beforehand, so that no later flush has to change its metadata.
-    Create { epoch: u32, is_zeroed: bool },
-    Append { epoch: u32, offset: u32 },
+    Create {
+        epoch: u32,
+        is_zeroed: bool,
+    },
+    Append {
+        epoch: u32,
+        offset: u32,
+    },
     /// Succeeds if no later epoch has fenced the replica.
-    Confirm { epoch: u32 },
+    Confirm {
+        epoch: u32,
+    },
     /// Waits for the appends under way and flushes. Gives a length past which the replica has none.
-    Fence { epoch: u32 },
+    Fence {
+        epoch: u32,
+    },
     /// Marks the end, gives the file its final size and ends the permit.
-    Seal { epoch: u32, length: u32, acknowledged: u32, file_bytes: u32 },
-    Read { offset: u32, bytes: u32, is_background: bool },
+    Seal {
+        epoch: u32,
+        length: u32,
+        acknowledged: u32,
+        file_bytes: u32,
+    },
+    Read {
+        offset: u32,
+        bytes: u32,
+        is_background: bool,
+    },
     /// Overwrites sectors with what they should hold.
-    Mend { offset: u32 },
+    Mend {
+        offset: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -69,7 +69,11 @@ impl<'a> Rewrite<'a> {
     }
 
     /// Makes a new copy, which takes the place of `replaced`, if `is_wanted` still accepts the record.
-    pub async fn add(mut self, replaced: Option<DiskId>, is_wanted: impl Fn(&ExtentRecord) -> bool) -> Result<(), Error> {
+    pub async fn add(
+        mut self,
+        replaced: Option<DiskId>,
+        is_wanted: impl Fn(&ExtentRecord) -> bool,
+    ) -> Result<(), Error> {
         let (extent, member, disk) = (self.extent, self.member, self.member.id());
         let claim = |record: &mut ExtentRecord| {
             let is_free = record.incoming.is_none() && record.disks().all(|other| other != disk);
@@ -195,7 +199,8 @@ impl<'a> Rewrite<'a> {
         if first_hole.is_some() {
             let sources = self.sources();
             let is_complete = |it: &Member| !record.lagging.contains(&it.id());
-            let has_witness = was_complete || sources.iter().any(is_complete) || !extent.members().iter().any(is_complete);
+            let has_witness =
+                was_complete || sources.iter().any(is_complete) || !extent.members().iter().any(is_complete);
             if !has_witness {
                 return Err(unreachable());
             }
@@ -240,7 +245,11 @@ impl<'a> Rewrite<'a> {
                 continue;
             };
             for reader in lacking.into_iter().map(|index| &walk.readers[index]).filter(|reader| !reader.is_lost) {
-                match self.extent.ask(&reader.member, Operation::Mend { offset: found.offset }, vec![intact.clone()]).await {
+                match self
+                    .extent
+                    .ask(&reader.member, Operation::Mend { offset: found.offset }, vec![intact.clone()])
+                    .await
+                {
                     Ok(_) => self.extent.note_healed(&reader.member, found.offset),
                     Err(fault) if reader.member.id() == self.member.id() => return Err(fault.into()),
                     Err(_) => {}

@@ -32,7 +32,11 @@ impl Fabric {
 
     fn begun(&self, before: Option<ScrubRecord>) -> ScrubRecord {
         let started_unix_seconds = self.shared.world.unix_nanos() / 1_000_000_000;
-        ScrubRecord { started_unix_seconds, next: Some(FIRST), has_ended_once: before.is_some_and(|it| it.has_ended_once) }
+        ScrubRecord {
+            started_unix_seconds,
+            next: Some(FIRST),
+            has_ended_once: before.is_some_and(|it| it.has_ended_once),
+        }
     }
 
     pub(crate) fn start_scrub(self: &Arc<Self>, interval: Duration) {

@@ -85,7 +85,8 @@ impl Fabric {
             (*session.current.lock(), term) = (None, None);
         }
         let is_stopping = session.is_stopping.load(Ordering::Acquire);
-        let is_listed = |term: &Term| mirror.revision_of(&key) == Some(term.revision) && term.is_stopping == is_stopping;
+        let is_listed =
+            |term: &Term| mirror.revision_of(&key) == Some(term.revision) && term.is_stopping == is_stopping;
         let term = match term {
             Some(term) if is_listed(&term) => term,
             _ => {

@@ -78,7 +78,17 @@ fn replica_name(extent: ExtentId) -> String {
 impl Store {
     pub fn new(id: DiskId, disk: Arc<dyn Disk>, size_bytes: Option<u64>) -> Self {
         let (has_failed, ledger, gates, labelled, probed_since) = Default::default();
-        Self { id, disk, size_bytes, has_failed, ledger, handles: Cache::new(HANDLES_MAX), gates, labelled, probed_since }
+        Self {
+            id,
+            disk,
+            size_bytes,
+            has_failed,
+            ledger,
+            handles: Cache::new(HANDLES_MAX),
+            gates,
+            labelled,
+            probed_since,
+        }
     }
 
     /// Takes stock of the files that the disk listed. `file_bytes` knows the extents that the coordinator lists.

@@ -240,7 +240,10 @@ impl Stream {
         if is_spent {
             self.state.lock().next_bytes = EXTENT_BYTES_FIRST;
             let next = match self.stands_by() {
-                true => Tail::create(&self.owner, self.kind, STANDBY_EXTENT_BYTES.min(self.next_extent_bytes()), false).await,
+                true => {
+                    Tail::create(&self.owner, self.kind, STANDBY_EXTENT_BYTES.min(self.next_extent_bytes()), false)
+                        .await
+                }
                 false => Err(Error::NoSpace),
             };
             let _ = self.go_on_in(next).await;

@@ -61,7 +61,8 @@ impl Fabric {
         let is_isolated = succession.isolated_since.is_some_and(|since| now >= since + ISOLATION_PATIENCE);
 
         let holders: BTreeMap<_, _> = homes.keys().map(|&shard| (shard, self.holder(shard))).collect();
-        let live_holder = |shard: &ShardId| holders[shard].filter(|holder| *holder == this || live.contains_key(holder));
+        let live_holder =
+            |shard: &ShardId| holders[shard].filter(|holder| *holder == this || live.contains_key(holder));
         let note = |shard: &ShardId| {
             let before = succession.since.get(shard).filter(|(holder, _)| *holder == live_holder(shard));
             (*shard, before.copied().unwrap_or((live_holder(shard), now)))
@@ -75,7 +76,8 @@ impl Fabric {
             None => false,
         };
         let is_reached = |node: &NodeId| *node == this || is_isolated || live.get(node).is_some_and(|it| it.1);
-        let mut counts: BTreeMap<_, usize> = live.keys().filter(|it| is_willing(it) && is_reached(it)).map(|&it| (it, 0)).collect();
+        let mut counts: BTreeMap<_, usize> =
+            live.keys().filter(|it| is_willing(it) && is_reached(it)).map(|&it| (it, 0)).collect();
         let mut wanted = BTreeMap::new();
         for (shard, home) in homes {
             let stays = live_holder(shard).filter(|it| is_willing(it) || (*it == this && !live.contains_key(it)));
@@ -90,7 +92,9 @@ impl Fabric {
             let is_too_many = |(least, ..): &(usize, u64, NodeId)| match wanted.get(shard) {
                 None => true,
                 Some(node) if homes[shard] == Some(*node) || age(shard) < STAY_MIN => false,
-                Some(node) => counts.get(node).is_some_and(|&count| count >= least + 2 && Some(&count) == counts.values().max()),
+                Some(node) => {
+                    counts.get(node).is_some_and(|&count| count >= least + 2 && Some(&count) == counts.values().max())
+                }
             };
             if let Some((.., node)) = least.filter(is_too_many) {
                 if let Some(before) = wanted.insert(*shard, node) {
@@ -104,7 +108,11 @@ impl Fabric {
         let task = |shard: &ShardId| match (live_holder(shard), wanted.get(shard)) {
             (Some(holder), Some(&node)) if holder == this && node != this && shared.has_lease() => Task::Give(node),
             (Some(holder), _) if holder == this => Task::Own,
-            (None, Some(&node)) if may_take && (node == this || (is_willing(&this) && age(shard) >= VACANCY_PATIENCE)) => Task::Own,
+            (None, Some(&node))
+                if may_take && (node == this || (is_willing(&this) && age(shard) >= VACANCY_PATIENCE)) =>
+            {
+                Task::Own
+            }
             (None, None) if may_take => Task::Own,
             _ => Task::Leave,
         };
@@ -117,7 +125,8 @@ impl Fabric {
         let (key, before) = (owner_key(shard), self.shared.owner_record(shard));
         let give = || {
             let held = self.shared.owner_record(shard).filter(|(it, _)| it.holder == self.shared.node);
-            let Some((record, revision)) = held.filter(|(_, revision)| before.is_some_and(|it| it.1 == *revision)) else {
+            let Some((record, revision)) = held.filter(|(_, revision)| before.is_some_and(|it| it.1 == *revision))
+            else {
                 return Ok::<_, Error>(None);
             };
             let value = OwnerRecord { holder: successor, ..record }.encode();

@@ -49,7 +49,8 @@ impl Fabric {
             };
             let extents = stream::iter(doomed.into_iter().filter_map(|id| fabric.extent(id)));
             extents.for_each_concurrent(DELETIONS_AT_ONCE, purge).await;
-            Box::pin(select(Box::pin(mirror.has_doomed.clone().notified_owned()), fabric.shared.world.sleep(WATCH_INTERVAL)).map(drop))
+            let ordered = Box::pin(mirror.has_doomed.clone().notified_owned());
+            select(ordered, fabric.shared.world.sleep(WATCH_INTERVAL)).map(drop).boxed_local()
         });
     }
 
@@ -58,7 +59,10 @@ impl Fabric {
         let (fabric, now) = (self.clone(), self.shared.world.monotonic());
         let since = *store.probed_since.lock();
         match since {
-            Some(since) if now > since + HANG_TIME_MAX && self.shared.pool.stores().len() + usize::from(self.is_clustered()) > 1 => {
+            Some(since)
+                if now > since + HANG_TIME_MAX
+                    && self.shared.pool.stores().len() + usize::from(self.is_clustered()) > 1 =>
+            {
                 store.blame(&io::Error::other("it does not answer"));
             }
             None if store.is_healthy() => {
@@ -107,7 +111,8 @@ impl Fabric {
         let key = disk_key(store.id);
         let build = || {
             let Some((record, revision)) = self.shared.mirror.get::<DiskRecord>(&key) else { return Ok(None) };
-            let is_news = record.state != store.state() && record.node == self.shared.node && record.duty != Duty::Removed;
+            let is_news =
+                record.state != store.state() && record.node == self.shared.node && record.duty != Duty::Removed;
             let value = DiskRecord { state: store.state(), ..record }.encode();
             Ok(is_news.then(|| Transaction::default().expect(&key, Some(revision)).put(&key, value)))
         };

@@ -76,7 +76,15 @@ impl Extent {
 impl Walk {
     pub(crate) fn new(extent: Arc<Extent>, members: Vec<Member>, range: Range<u32>, is_background: bool) -> Self {
         let (start, window, is_lost, unknown_at, careful_until) = Default::default();
-        let reader = |member| Reader { member, is_background, is_lost, start, window: Bytes::clone(&window), unknown_at, careful_until };
+        let reader = |member| Reader {
+            member,
+            is_background,
+            is_lost,
+            start,
+            window: Bytes::clone(&window),
+            unknown_at,
+            careful_until,
+        };
         let may_hold = |member: &Member| member.store().is_none_or(|store| store.holds(extent.id));
         let readers = members.into_iter().filter(may_hold).map(reader).collect();
         Self { extent, readers, offset: range.start.max(SECTOR), end: range.end, window_bytes: WINDOW_BYTES }

@@ -39,7 +39,7 @@ impl Node {
         weft_runtime::block_on(async {
             let (world, coordinator) = (Arc::new(RealWorld::default()), Arc::new(Embedded::open(self.data.path())?));
             let disks = self.disks[..disks].iter().map(config).collect();
-            let fabric = Fabric::open(world, coordinator, disks, Access::ReadWrite).await?;
+            let fabric = Fabric::open(world, coordinator, disks, weft_fabric::Options::new(Access::ReadWrite)).await?;
             fabric.create_shard(SHARD).await?;
             let owner = fabric.own(SHARD, Copies::Auto).await?;
             Ok(work(fabric, owner).await)
@@ -84,12 +84,12 @@ impl Node {
 
 async fn wait_until_it_survives(fabric: &Fabric, failures: usize) {
     for _ in 0..3000 {
-        if fabric.health().failures_survived == failures {
+        if fabric.health().await.failures_survived == failures {
             return;
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    panic!("no repair: {:?}", fabric.health());
+    panic!("no repair: {:?}", fabric.health().await);
 }
 
 fn flip(path: &Path, offset: u64) {
@@ -164,7 +164,7 @@ fn old_extents_get_a_second_copy_when_a_second_disk_joins() {
     let mut node = Node::new();
     node.write(1);
     let wait = async |fabric: Arc<Fabric>, _owner| {
-        assert_eq!((fabric.health().degraded_extents, fabric.health().failures_survived), (1, 0));
+        assert_eq!((fabric.health().await.degraded_extents, fabric.health().await.failures_survived), (1, 0));
         wait_until_it_survives(&fabric, 1).await;
     };
     node.run(2, wait).unwrap();
@@ -227,7 +227,7 @@ fn going_down_to_one_copy_keeps_what_either_had_intact() {
     node.damage(0, 0, 10);
     node.damage(1, 1, 10);
     let lower = async |fabric: Arc<Fabric>, owner: Arc<Owner>| {
-        owner.set_copies(Copies::Exactly(1));
+        owner.set_copies(Copies::Exactly(1)).await.unwrap();
         wait_until_it_survives(&fabric, 0).await;
     };
     node.run(2, lower).unwrap();

@@ -72,7 +72,8 @@ impl Catalogue {
     ) -> Result<Arc<Self>, Error> {
         let (shares, slots, addresses, progress, is_stopped) = Default::default();
         let (retry_memory, openings) = (Arc::new(RetryMemory::new(retries_bytes)), Semaphore::new(openings_max));
-        let this = Self { shares, world, fabric, engine, retry_memory, slots, addresses, openings, progress, is_stopped };
+        let this =
+            Self { shares, world, fabric, engine, retry_memory, slots, addresses, openings, progress, is_stopped };
         let (this, name) = (Arc::new(this), "default".parse::<ShareName>()?);
         let first = || {
             let first = this.listing(&this.new_record(name.clone())).expect(STARTED_KEY, None);

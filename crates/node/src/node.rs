@@ -34,7 +34,7 @@ pub struct Options {
 pub struct Node {
     cores: Vec<Core>,
     catalogue: Arc<Catalogue>,
-storage: Storage,
+    storage: Storage,
     nfs: Nfs,
     memory_bytes: u64,
 }
@@ -53,7 +53,14 @@ impl Node {
             let storage = Storage::open(directory, &disks, io_mode, memory, Access::ReadWrite).await?;
             disk_warnings(&disk_infos(&storage.pool)).for_each(|warning| tracing::warn!("{warning}"));
             tokio::task::spawn_local(watch_memory(Arc::downgrade(&storage.engine), memory_bytes));
-            let catalogue = Catalogue::open(storage.world.clone(), storage.pool.fabric.clone(), storage.engine.clone(), memory.retries_bytes, memory.shares_opening()).await?;
+            let catalogue = Catalogue::open(
+                storage.world.clone(),
+                storage.pool.fabric.clone(),
+                storage.engine.clone(),
+                memory.retries_bytes,
+                memory.shares_opening(),
+            )
+            .await?;
             let nfs = Nfs::start(sockets, catalogue.shares.clone(), memory.nfs_bytes, &all).await?;
             Ok(Arc::new(Self { cores: all, catalogue, storage, nfs, memory_bytes }))
         });

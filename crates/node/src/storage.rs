@@ -15,7 +15,7 @@ pub struct Storage {
     pub world: Arc<dyn World>,
     pub pool: Pool,
     pub engine: Arc<Engine>,
-    
+
     /// Last, so that the lock outlives the files.
     pub directory: DataDirectory,
 }

@@ -138,7 +138,8 @@ impl Catalogue {
             self.update(&record.name, record.id, |record| Ok(ShareRecord { stage: Stage::Live, ..record })).await?;
         }
         // Under the lock, so that no change of its settings is missed.
-        if let Some(Slot { record, .. }) = self.slots.lock().get(&record.id).filter(|it| it.record.stage == Stage::Live) {
+        if let Some(Slot { record, .. }) = self.slots.lock().get(&record.id).filter(|it| it.record.stage == Stage::Live)
+        {
             self.shares.insert(Arc::new(Share::new(record.id, record.name.to_string(), record.settings.clone(), fs)));
         }
         Ok(())

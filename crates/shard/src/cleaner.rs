@@ -103,9 +103,10 @@ impl Cleaner {
             now < shard.state.lock().last_change + SURVEY_TIME_MAX || !shard.fragmented.lock().is_empty()
         };
         // Another node's writers may need the room of garbage that has lain here for long.
-let is_overdue = urgency == Urgency::Short && resources.fabric.is_clustered() && now >= self.last_fruitless + 5 * TICK;
-let has_cause = is_overdue || ((is_quiet || urgency == Urgency::Short) && shards.iter().any(has_news));
-if urgency != Urgency::Starving && !has_cause {
+        let is_overdue =
+            urgency == Urgency::Short && resources.fabric.is_clustered() && now >= self.last_fruitless + 5 * TICK;
+        let has_cause = is_overdue || ((is_quiet || urgency == Urgency::Short) && shards.iter().any(has_news));
+        if urgency != Urgency::Starving && !has_cause {
             return false;
         }
 

@@ -92,11 +92,11 @@ impl Engine {
         self.abandon(id);
     }
 
-/// Checkpoints and seals every shard, and closes the fabric. What fails here is recovered at the next start.
+    /// Checkpoints and seals every shard, and closes the fabric. What fails here is recovered at the next start.
     pub async fn stop(&self) {
         self.is_stopped.store(true, Ordering::Release);
         let shards = std::mem::take(&mut *self.shards.lock());
-        
+
         join_all(shards.values().map(close)).await;
         self.resources.rounds.send_replace(Rounds { begun: 0, ended: u64::MAX, was_fruitless: true, was_stuck: true });
         self.resources.fabric.close().await;
@@ -132,7 +132,7 @@ impl Engine {
     }
 
     /// Ends all work on the shard as a crash would, if it is open.
-pub fn abandon(&self, id: ShardId) {
+    pub fn abandon(&self, id: ShardId) {
         let open = self.shards.lock().remove(&id);
         if let Some(shard) = open {
             shard.abandon();
@@ -162,9 +162,11 @@ pub fn abandon(&self, id: ShardId) {
 }
 
 async fn close(shard: &Arc<Shard>) {
-            if let Err(error) = shard.close().await && error != Error::Closed {
-                tracing::warn!(shard = %shard.id(), %error, "the shard did not close cleanly");
-            }
+    if let Err(error) = shard.close().await
+        && error != Error::Closed
+    {
+        tracing::warn!(shard = %shard.id(), %error, "the shard did not close cleanly");
+    }
 }
 
 /// Runs `work` to its end even if the caller is dropped.

@@ -36,7 +36,7 @@ impl Janitor {
             self.last_sweep = now;
         }
         shards.iter().for_each(|shard| shard.follow_copies());
-resources.fabric.set_live_bytes(resources.settled_bytes.get() + resources.index_bytes.get());
+        resources.fabric.set_live_bytes(resources.settled_bytes.get() + resources.index_bytes.get());
         let is_set = |flag: &AtomicBool| flag.load(Ordering::Acquire);
         let mut checkpoints = shards.iter().filter(|shard| is_set(&shard.upkeep.is_checkpointing)).count();
         let mut merges = shards.iter().filter(|shard| is_set(&shard.upkeep.is_merging)).count();

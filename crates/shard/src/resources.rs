@@ -189,7 +189,7 @@ impl Resources {
             }
         };
         match (is_granted, is_refused) {
-_ if !room.is_writable && self.fabric.is_clustered() => Admission::AfterProgress,
+            _ if !room.is_writable && self.fabric.is_clustered() => Admission::AfterProgress,
             (true, _) if is_behind => Admission::AfterProgress,
             (true, _) => Admission::Granted,
             _ if self.fabric.places() == 0 => Admission::Refused(Error::Unavailable("no disk is healthy".into())),

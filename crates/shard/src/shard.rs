@@ -156,11 +156,11 @@ impl Shard {
 
     /// New writes follow at once, and older data in the background.
     pub async fn set_copies(&self, copies: Copies) -> Result<(), Error> {
-if copies != self.owner.copies() {
-        self.owner.set_copies(copies).await?;
-        self.report_load(&mut self.state.lock());
-}
-Ok(())
+        if copies != self.owner.copies() {
+            self.owner.set_copies(copies).await?;
+            self.report_load(&mut self.state.lock());
+        }
+        Ok(())
     }
 
     /// Why the shard has given up, if it has. Opening it again recovers all that was acknowledged.
@@ -204,7 +204,9 @@ Ok(())
             };
             match attempt {
                 Attempt::Missed(_token) => Box::pin(Pager::new(self, &mut pins).load_missed()).await,
-                Attempt::Done(result, dependency) => return self.release(dependency, is_client).await.map_err(E::from).and(result),
+                Attempt::Done(result, dependency) => {
+                    return self.release(dependency, is_client).await.map_err(E::from).and(result);
+                }
             }
         }
     }

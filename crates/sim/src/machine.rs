@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
-use weft_fabric::{Access, Class, Copies, DiskConfig, Fabric, ShardId};
+use weft_fabric::{Access, Class, Copies, DiskConfig, Fabric, Options, ShardId};
 use weft_fs::Fs;
 use weft_shard::{Config, Engine};
 
@@ -114,7 +114,9 @@ impl Machine {
             self.disks.iter().map(|disk| DiskConfig { disk: Arc::new(disk.clone()), class: Class::Fast, size_bytes });
         let disks = disks.collect();
         async move {
-            let fabric = Fabric::open(world.clone(), coordinator, disks, access).await.context("opening the fabric")?;
+            let fabric = Fabric::open(world.clone(), coordinator, disks, Options::new(access))
+                .await
+                .context("opening the fabric")?;
             let engine = Engine::start(world, fabric.clone(), config);
             let mut node = Node { fabric, engine, shares: Vec::new() };
             node.open_shares(count, copies).await?;

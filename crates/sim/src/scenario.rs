@@ -134,7 +134,7 @@ fn io_errors(trial: &mut Trial) -> Result<()> {
 fn bit_rot(trial: &mut Trial) -> Result<()> {
     let node = trial.start()?;
     trial.work(&node, trial.world.within(20..120), NO_EXCUSE)?;
-    let has_spare_copy = node.fabric.health().failures_survived > 0;
+    let has_spare_copy = trial.health(&node)?.failures_survived > 0;
     trial.come_to_rest(node)?;
     let disk = trial.world.pick(&trial.machine.disks);
     for _ in 0..trial.world.scaled(1..if has_spare_copy { 100 } else { 10 }) {
@@ -220,9 +220,9 @@ fn disk_loss(trial: &mut Trial) -> Result<()> {
             trial.crash(Some(node));
             return carry_on(trial);
         }
-        let is_repaired = || node.fabric.health().failures_survived > 0;
+        let is_repaired = async || node.fabric.health().await.failures_survived > 0;
         let repaired = trial.wait_until("everything has two copies again", PATIENCE_SECONDS, is_repaired);
-        repaired.with_context(|| format!("{:?} of {:?}", node.fabric.health(), node.fabric.disks()))?;
+        repaired.with_context(|| format!("{:?} of {:?}", trial.health(&node), node.fabric.disks()))?;
         trial.tally.add("pools repaired", 1);
     }
 }
@@ -282,7 +282,7 @@ fn empty(trial: &mut Trial, node: &Node) -> Result<()> {
         Ok(())
     })?;
     let space = || fs.shard().space();
-    trial.wait_until("the space is back", PATIENCE_SECONDS, || space().used_bytes < space().total_bytes / 4)
+    trial.wait_until("the space is back", PATIENCE_SECONDS, async || space().used_bytes < space().total_bytes / 4)
 }
 
 /// Writes big files and then tiny ones, each until the pool refuses, which it must not do much before `df` says so.

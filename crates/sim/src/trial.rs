@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use weft_fabric::Access;
+use weft_fabric::{Access, Health};
 use weft_fs::{Error, Fs};
 use weft_runtime::World;
 use weft_shard::Statistics;
@@ -167,15 +168,21 @@ impl Trial {
     }
 
     /// Looks once a second, for at most `seconds`.
-    pub fn wait_until(&mut self, what: &str, seconds: u64, holds: impl Fn() -> bool) -> Result<()> {
+    pub fn wait_until(&mut self, what: &str, seconds: u64, holds: impl AsyncFn() -> bool) -> Result<()> {
         let world = self.world.clone();
         self.machine.run(async {
-            for _ in (0..seconds).take_while(|_| !holds()) {
+            for _ in 0..seconds {
+                if holds().await {
+                    return Ok(());
+                }
                 world.sleep(Duration::from_secs(1)).await;
             }
-            ensure!(holds(), "waited {seconds} s in vain until {what}");
-            Ok(())
+            bail!("waited {seconds} s in vain until {what}")
         })
+    }
+
+    pub fn health(&mut self, node: &Node) -> Result<Health> {
+        self.machine.run(node.fabric.health().map(Ok))
     }
 
     /// Notes what the node has done, and is doing at the moment.
@@ -191,7 +198,8 @@ impl Trial {
         }
         self.tally.add("index pages missed", page_misses);
         self.tally.add("runs with trees of three levels or more", (tree_height_max >= 3).into());
-        self.tally.add("reads healed from another copy", node.fabric.health().healed_reads);
+        self.tally
+            .add("reads healed from another copy", node.fabric.health().now_or_never().map_or(0, |it| it.healed_reads));
     }
 
     pub fn into_tally(mut self) -> Tally {

@@ -105,7 +105,8 @@ async fn open_shares(path: PathBuf, shares: &Shares) -> Arc<Engine> {
     let (world, coordinator) = (Arc::new(RealWorld::default()), Arc::new(Embedded::open(&path).unwrap()));
     let disk = Arc::new(Directory::open(&path, IoMode::Ring).unwrap());
     let disks = vec![DiskConfig { disk, class: Class::Fast, size_bytes: Some(512 << 20) }];
-    let fabric = Fabric::open(world.clone(), coordinator, disks, Access::ReadWrite).await.unwrap();
+    let fabric =
+        Fabric::open(world.clone(), coordinator, disks, weft_fabric::Options::new(Access::ReadWrite)).await.unwrap();
     let engine = Engine::start(world, fabric, Config::for_memory(64 << 20));
     for (id, name) in [(1, "default"), (2, "other")] {
         let fs = Fs::open(engine.create(ShardId(id), Copies::Auto).await.unwrap()).await.unwrap();

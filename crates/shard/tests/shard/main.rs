@@ -33,7 +33,9 @@ fn run_on(disks: &[&Path], work: impl AsyncFnOnce(&Engine, Arc<Shard>)) {
             .iter()
             .map(|path| DiskConfig { disk: open(path), class: Class::Fast, size_bytes: Some(24 << 20) })
             .collect();
-        let fabric = Fabric::open(world.clone(), coordinator, disks, Access::ReadWrite).await.unwrap();
+        let fabric = Fabric::open(world.clone(), coordinator, disks, weft_fabric::Options::new(Access::ReadWrite))
+            .await
+            .unwrap();
         let engine = Engine::start(world, fabric, config);
         work(&engine, engine.create(ShardId(1), Copies::Auto).await.unwrap()).await;
     })
