@@ -2,12 +2,31 @@
 //!
 //! A request runs at most once, in any order, and possibly long after its caller has given up. A call has no deadline
 //! of its own: only the caller knows how long is too long.
+//!
+//! [`Peers`] is the real network. From the socket up: `handshake` proves the [`ClusterKey`] with TLS 1.3, `records`
+//! encrypts, [`frame`] marks out messages, `connection` moves them, and `calling` and `serving` are its two ends.
+
+mod calling;
+mod connection;
+mod fault;
+pub mod frame;
+mod handshake;
+mod key;
+mod limits;
+mod peers;
+mod records;
+mod serving;
+#[cfg(test)]
+mod tests;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
+
+pub use key::{ClusterKey, KeyError};
+pub use peers::Peers;
 
 pub const HEAD_BYTES_MAX: usize = 4 << 20;
 /// Above the largest append.
@@ -44,7 +63,7 @@ pub enum Error {
     /// The request may or may not have run.
     #[error("{0}")]
     Unreachable(String),
-    /// The peer has another key, or no protocol version in common. An administrator must act.
+    /// The peer has another key or no protocol version in common, or the request is too large. Retrying does not help.
     #[error("{0}")]
     Refused(String),
 }
