@@ -3,6 +3,7 @@
 //! An [`Fs`] keeps one file system in one shard, and each of its operations is one transaction there. It behaves as
 //! Linux's NFS server does on ext4. A [`Share`] gives it a name and decides who may reach it.
 
+mod affected;
 mod attributes;
 mod check;
 mod data;
@@ -19,9 +20,11 @@ mod names;
 mod permission;
 mod remove;
 mod retry;
+mod routes;
 mod setattr;
 mod share;
 
+pub use affected::Affected;
 pub use attributes::{Attributes, Change, Device, Kind, NewAttributes, NewTime, Time};
 pub use data::{Read, Stability, Written};
 pub use error::Error;
@@ -32,7 +35,8 @@ pub use listing::{Listed, Listing, Page};
 pub use names::{CreateMode, Created, Found, Special};
 pub use permission::{Caller, NOBODY, Permissions};
 pub use retry::{Request, RetryMemory};
-pub use share::{Refusal, Settings, Share, Shares};
+pub use routes::Routes;
+pub use share::{Known, Refusal, Settings, Share, Shares};
 
 /// The inode number of every share's top directory.
 pub const ROOT: u64 = 1;

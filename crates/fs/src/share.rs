@@ -99,52 +99,105 @@ impl Share {
     }
 }
 
-/// The shares that a node serves now.
+/// A share that exists, wherever it is open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Known {
+    pub id: u64,
+    pub name: String,
+    pub settings: Settings,
+}
+
+enum Presence {
+    Open(Arc<Share>),
+    Announced(Known),
+}
+
+impl Presence {
+    fn open(&self) -> Option<Arc<Share>> {
+        if let Self::Open(share) = self { Some(share.clone()) } else { None }
+    }
+
+    fn name(&self) -> &str {
+        match self {
+            Self::Open(share) => &share.name,
+            Self::Announced(known) => &known.name,
+        }
+    }
+
+    fn known(&self) -> Known {
+        match self {
+            Self::Open(share) => Known { id: share.id, name: share.name.clone(), settings: share.settings() },
+            Self::Announced(known) => known.clone(),
+        }
+    }
+}
+
+/// The shares that a node has heard of, some of which are open on it.
 #[derive(Default)]
 pub struct Shares {
-    /// Of a share that exists but is not open, only the name.
-    by_id: RwLock<BTreeMap<u64, Result<Arc<Share>, String>>>,
+    by_id: RwLock<BTreeMap<u64, Presence>>,
 }
 
 impl Shares {
     /// Replaces a share with the same id.
     pub fn insert(&self, share: Arc<Share>) {
-        self.by_id.write().insert(share.id, Ok(share));
+        self.by_id.write().insert(share.id, Presence::Open(share));
     }
 
-    /// Notes a share that exists but cannot be served now, and takes it out of service if it was in.
+    /// Notes a share that exists but is not open here, and takes it out of service if it was in.
+    pub fn announce(&self, id: u64, name: String, settings: Settings) {
+        self.by_id.write().insert(id, Presence::Announced(Known { id, name, settings }));
+    }
+
+    /// [`Shares::announce`] with the default settings.
     pub fn expect(&self, id: u64, name: String) {
-        self.by_id.write().insert(id, Err(name));
+        self.announce(id, name, Settings::default());
     }
 
+    /// For a share that no longer exists.
     pub fn remove(&self, id: u64) -> Option<Arc<Share>> {
-        self.by_id.write().remove(&id)?.ok()
+        self.by_id.write().remove(&id)?.open()
+    }
+
+    pub fn is_known(&self, id: u64) -> bool {
+        self.by_id.read().contains_key(&id)
+    }
+
+    /// Of a known share, by its name in any case.
+    pub fn id_of(&self, name: &[u8]) -> Option<u64> {
+        self.by_id
+            .read()
+            .iter()
+            .find(|(_, share)| share.name().as_bytes().eq_ignore_ascii_case(name))
+            .map(|(&id, _)| id)
     }
 
     pub fn by_id(&self, id: u64) -> Option<Arc<Share>> {
-        self.by_id.read().get(&id)?.as_ref().ok().cloned()
+        self.by_id.read().get(&id)?.open()
     }
 
     /// In any case.
-    pub fn by_name(&self, wanted: impl AsRef<[u8]>) -> Result<Arc<Share>, Error> {
-        let is_wanted = |name: &String| name.as_bytes().eq_ignore_ascii_case(wanted.as_ref());
-        let shares = self.by_id.read();
-        let found = shares.values().find(|share| share.as_ref().map_or_else(is_wanted, |share| is_wanted(&share.name)));
-        found.ok_or(Error::NotFound)?.clone().map_err(|_| not_open())
+    pub fn by_name(&self, name: impl AsRef<[u8]>) -> Result<Arc<Share>, Error> {
+        self.by_id(self.id_of(name.as_ref()).ok_or(Error::NotFound)?).ok_or_else(not_open)
     }
 
-    /// Clients wait for a share that is expected. One that is told that its handles are stale never recovers.
+    /// An unknown share is only unavailable, since another node may just have made it, and a client that is told that
+    /// its handles are stale never recovers. It is gone if it is still unknown after [`crate::Routes::catch_up`].
     pub fn by_handle(&self, handle: &Handle) -> Result<Arc<Share>, Error> {
-        match self.by_id.read().get(&handle.share) {
-            Some(Ok(share)) if share.handle(handle.inode) == *handle => Ok(share.clone()),
-            Some(Err(_)) => Err(not_open()),
-            _ => Err(Error::Stale),
-        }
+        let share = self.by_id(handle.share).ok_or_else(not_open)?;
+        if share.handle(handle.inode) == *handle { Ok(share) } else { Err(Error::Stale) }
     }
 
-    /// In the order of their names.
+    /// Those that are open here, in the order of their names.
     pub fn list(&self) -> Vec<Arc<Share>> {
-        let mut shares: Vec<_> = self.by_id.read().values().flatten().cloned().collect();
+        let mut shares: Vec<_> = self.by_id.read().values().filter_map(Presence::open).collect();
+        shares.sort_by(|left, right| left.name.cmp(&right.name));
+        shares
+    }
+
+    /// All, in the order of their names.
+    pub fn list_known(&self) -> Vec<Known> {
+        let mut shares: Vec<_> = self.by_id.read().values().map(Presence::known).collect();
         shares.sort_by(|left, right| left.name.cmp(&right.name));
         shares
     }

@@ -1,8 +1,10 @@
 //! NFSv3, MOUNT and the portmapper.
 //!
 //! [`wire`] declares the messages. `transport` moves them within bounded memory and knows no program. `nfs3`, `mount`
-//! and `portmap` are the programs, and [`Server`] puts them on ports. What a request means is up to `weft_fs`.
+//! and `portmap` are the programs, and [`Server`] puts them on ports. `cluster` takes a call to the node where its
+//! share is open. What a request means is up to `weft_fs`.
 
+mod cluster;
 mod limits;
 mod mount;
 mod nfs3;

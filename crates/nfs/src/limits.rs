@@ -23,6 +23,12 @@ pub(crate) const CONNECTION_BYTES_MAX: usize = 16 << 20;
 pub(crate) const ALLOWANCE_BYTES: usize = 16 << 10;
 /// A call or reply up to this size is small: a connection with nothing else to do can always handle one.
 pub(crate) const SMALL_BYTES: usize = 4 << 10;
+/// The headers and attributes of any reply.
+pub(crate) const REPLY_HEAD_BYTES: usize = 512;
+/// Kept for calls that other nodes forward. Without it, two nodes whose clients wait for each other's shares would stop.
+pub(crate) const FORWARDED_RESERVE_BYTES: usize = 2 * (RECORD_BYTES_MAX + REPLY_HEAD_BYTES);
+/// Of one UDP socket. A mount can wait for its share, and should not hold up the others.
+pub(crate) const DATAGRAMS_MAX: usize = 64;
 /// The allowance, one small request beyond it, and the task.
 const CONNECTION_COST_BYTES: u64 = 28 << 10;
 /// Finding the quietest connection takes a scan of them all.
@@ -55,8 +61,12 @@ pub(crate) const PATIENCE_MAX: Duration = Duration::from_secs(2);
 pub(crate) const PATIENCE_MIN: Duration = Duration::from_millis(200);
 /// The silence before the first keepalive probe, and between probes. A dead peer is gone after ten of these.
 pub(crate) const KEEPALIVE: Duration = Duration::from_secs(30);
-/// How often a change that waits for its share looks again.
-pub(crate) const REOPEN_POLL: Duration = Duration::from_millis(50);
+/// How often a call that waits for its share, or for its owner's reply, looks whether the share has opened or moved.
+pub(crate) const HOLD_POLL: Duration = Duration::from_millis(20);
+/// A new owner keeps a forwarded call for this many, so that large writes are not sent again and again while it opens.
+pub(crate) const OPENING_POLLS_MAX: usize = 25;
+/// Anyone can name a share that does not exist, so the coordinator is asked about those at most this often.
+pub(crate) const CATCH_UP_INTERVAL: Duration = Duration::from_millis(50);
 /// For one exchange with the machine's rpcbind.
 pub(crate) const RPCBIND_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -68,7 +78,7 @@ pub struct Limits {
     pub connections_max: usize,
     /// For a peer that stops in the middle of a record or does not read, while memory is plentiful.
     pub stall_timeout: Duration,
-    /// How long a change waits for an unavailable share before the client is made to send it again.
+    /// How long a call waits for an unavailable share before the client is made to try again. A failover takes less.
     pub reopen_timeout: Duration,
     /// For the requests that are in flight at a stop.
     pub stop_timeout: Duration,

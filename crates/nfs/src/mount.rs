@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
-use weft_fs::{Caller, Error, Kind, ROOT, Share, Shares};
+use weft_fs::{Caller, Error, Kind, Known, ROOT, Share, Shares};
 
 use crate::limits::{MOUNTS_MAX, TRANSFER_BYTES_MAX};
 use crate::nfs3::handle;
 use crate::transport::{Exchange, Link, Unanswered};
 use crate::wire::mount::*;
-use crate::wire::rpc::{AUTH_NONE, AUTH_SYS, Procedure};
+use crate::wire::rpc::{self, AUTH_NONE, AUTH_SYS, Procedure};
 use crate::wire::{List, Opaque, Xdr};
 
 pub struct Mounts {
@@ -41,7 +42,7 @@ impl Mounts {
         let host = exchange.link.peer.ip();
         match exchange.call.procedure {
             Null::NUMBER => exchange.reply(&()),
-            Mount::NUMBER => exchange.reply(&Box::pin(self.mount(exchange.link, exchange.arguments().read()?)).await),
+            Mount::NUMBER => Box::pin(self.mount(exchange)).await,
             Dump::NUMBER => exchange.serve(|Dump {}| self.dump(host)),
             Unmount::NUMBER => exchange.serve(|Unmount { path }| {
                 let path = tidy(&path);
@@ -53,19 +54,33 @@ impl Mounts {
         }
     }
 
-    async fn mount(&self, link: &Link, Mount { path }: Mount) -> Result<MountOk, Status> {
-        let mut names = names(&path);
-        let share = self.shares.by_name(names.next().ok_or(Status::NoEnt)?).map_err(status)?;
-        // The one who mounts is not the one who will use the directory, so the path is followed as root.
-        let root = Caller::new(0, 0);
-        share.admit(link.peer, &mut root.clone()).map_err(|_| Status::Access)?;
-        let mut inode = ROOT;
-        for name in names {
-            let found = share.fs.lookup(&root, inode, name).await.map_err(status)?.attributes;
-            inode = (found.kind == Kind::Directory).then_some(found.inode).ok_or(Status::NotDir)?;
+    /// The known share that a MNT call names.
+    pub fn share_of(&self, exchange: &Exchange) -> Option<u64> {
+        self.shares.id_of(names(&exchange.arguments().read().ok()?).next()?)
+    }
+
+    /// Lists a mount that another node has granted, since it is here that the client will unmount.
+    pub fn note_forwarded(&self, exchange: &Exchange, share: u64, reply: &Bytes) {
+        if let (Ok(Mount { path }), Ok(Ok(_))) = (exchange.arguments().read(), rpc::decode_reply::<Mount>(reply)) {
+            self.note(Noted { host: exchange.link.peer.ip(), share, path: tidy(&path) });
         }
-        self.note(Noted { host: link.peer.ip(), share: share.id, path: tidy(&path) });
-        Ok(MountOk { root: handle(&share, inode), auth_flavors: [AUTH_SYS, AUTH_NONE][..].into() })
+    }
+
+    async fn mount(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
+        let (link, Mount { path }) = (exchange.link, exchange.arguments().read()?);
+        let Some(name) = names(&path).next() else { return exchange.reply(&Status::NoEnt) };
+        let share = self.shares.by_name(name).map_err(|_| Unanswered::Unavailable)?;
+        match follow(&share, link, &path).await {
+            Ok(inode) => {
+                if !link.is_forwarded {
+                    self.note(Noted { host: link.peer.ip(), share: share.id, path: tidy(&path) });
+                }
+                let mounted = MountOk { root: handle(&share, inode), auth_flavors: [AUTH_SYS, AUTH_NONE][..].into() };
+                exchange.reply(&Ok::<_, Status>(mounted))
+            }
+            Err(Status::ServerFault) => Err(Unanswered::Unavailable),
+            Err(status) => exchange.reply(&status),
+        }
     }
 
     fn note(&self, noted: Noted) {
@@ -77,8 +92,8 @@ impl Mounts {
         list.push_back(noted);
     }
 
-    fn visible(&self, host: IpAddr) -> impl Iterator<Item = Arc<Share>> {
-        self.shares.list().into_iter().filter(move |share| share.settings().allows(host))
+    fn visible(&self, host: IpAddr) -> impl Iterator<Item = Known> {
+        self.shares.list_known().into_iter().filter(move |share| share.settings.allows(host))
     }
 
     fn dump(&self, host: IpAddr) -> List<Mounted> {
@@ -88,9 +103,9 @@ impl Mounts {
     }
 
     fn export(&self, host: IpAddr) -> List<Exported> {
-        let exported = |share: Arc<Share>| {
+        let exported = |share: Known| {
             // An empty list would mean everyone.
-            let allow = share.settings().allow;
+            let allow = share.settings.allow;
             let groups = if allow.is_empty() { vec![text("localhost")] } else { allow.iter().map(text).collect() };
             Exported { path: text(format_args!("/{}", share.name)), groups: List(groups) }
         };
@@ -101,6 +116,18 @@ impl Mounts {
         };
         List(self.visible(host).map(exported).take_while(fits).collect())
     }
+}
+
+async fn follow(share: &Share, link: &Link, path: &Path) -> Result<u64, Status> {
+    // The one who mounts is not the one who will use the directory, so the path is followed as root.
+    let root = Caller::new(0, 0);
+    share.admit(link.peer, &mut root.clone()).map_err(|_| Status::Access)?;
+    let mut inode = ROOT;
+    for name in names(path).skip(1) {
+        let found = share.fs.lookup(&root, inode, name).await.map_err(status)?.attributes;
+        inode = (found.kind == Kind::Directory).then_some(found.inode).ok_or(Status::NotDir)?;
+    }
+    Ok(inode)
 }
 
 fn names(path: &Path) -> impl Iterator<Item = &[u8]> {

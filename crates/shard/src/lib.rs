@@ -27,6 +27,7 @@ mod record;
 mod resources;
 mod shard;
 mod statistics;
+mod survey;
 mod view;
 
 pub use check::Report;
@@ -39,8 +40,9 @@ pub use prepare::Prepared;
 pub use resources::{Intent, Space};
 pub use shard::{Answer, Shard};
 pub use statistics::{Activity, Statistics};
+pub use survey::Survey;
 pub use view::{Transaction, View};
-pub use weft_fabric::{Copies, ShardId};
+pub use weft_fabric::{Copies, Sequence, ShardId};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -11,16 +11,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use weft_fs::{Caller, Error, NOBODY, Request, Share, Shares};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::limits::{LISTING_BYTES_MAX, REOPEN_POLL, TRANSFER_BYTES_MAX};
+use crate::limits::{LISTING_BYTES_MAX, TRANSFER_BYTES_MAX};
 use crate::transport::{Exchange, Unanswered};
 use crate::wire::Handle;
 use crate::wire::Xdr;
 use crate::wire::nfs3::*;
-use crate::wire::rpc::{Credentials, Procedure};
+use crate::wire::rpc::{Call, Credentials, Procedure};
 use convert::Aftermath;
 pub use convert::handle;
 
@@ -31,7 +31,6 @@ const FAULT_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Nfs3 {
     shares: Arc<Shares>,
-    reopen_timeout: Duration,
     fault_logged: Mutex<Option<Instant>>,
 }
 
@@ -75,9 +74,32 @@ pub fn reply_bytes(exchange: &Exchange) -> usize {
     bytes.unwrap_or(0)
 }
 
+/// Whether an earlier attempt may have had an effect, whose result only the very same request finds.
+pub fn is_change(call: &Call) -> bool {
+    call.program == PROGRAM && matches!(call.procedure, SetAttr::NUMBER | Write::NUMBER..=Link::NUMBER)
+}
+
+/// The share that the call's first handle names.
+pub fn share_of(exchange: &Exchange) -> Option<u64> {
+    Some(weft_fs::Handle::decode(&exchange.arguments().read::<Handle>().ok()?)?.share)
+}
+
+/// Answers a call that has not reached its share.
+pub fn refuse(exchange: &Exchange, status: Status) -> Result<(), Unanswered> {
+    match exchange.call.procedure {
+        GetAttr::NUMBER => exchange.reply(&Failure::<()>::from(status)),
+        Rename::NUMBER => exchange.reply(&Failure::<RenameOk>::from(status)),
+        Link::NUMBER => exchange.reply(&Failure::<LinkOk>::from(status)),
+        SetAttr::NUMBER | Write::NUMBER..=RmDir::NUMBER | Commit::NUMBER => {
+            exchange.reply(&Failure::<Wcc>::from(status))
+        }
+        _ => exchange.reply(&Failure::<Option<Attributes>>::from(status)),
+    }
+}
+
 impl Nfs3 {
-    pub fn new(shares: Arc<Shares>, reopen_timeout: Duration) -> Self {
-        Self { shares, reopen_timeout, fault_logged: Mutex::default() }
+    pub fn new(shares: Arc<Shares>) -> Self {
+        Self { shares, fault_logged: Mutex::default() }
     }
 
     /// The procedures that are boxed would make the future of every other larger, and take a flush or a scan anyway.
@@ -90,73 +112,43 @@ impl Nfs3 {
             Access::NUMBER => self.run(exchange, attributes::access).await,
             ReadLink::NUMBER => self.run(exchange, data::read_link).await,
             Read::NUMBER => self.run(exchange, data::read).await,
-            Write::NUMBER => self.run_once(exchange, data::write).await,
+            Write::NUMBER => self.run(exchange, data::write).await,
             Commit::NUMBER => self.run(exchange, data::commit).await,
             FsStat::NUMBER => self.run(exchange, attributes::usage).await,
             FsInfo::NUMBER => self.run(exchange, attributes::capabilities).await,
             PathConf::NUMBER => self.run(exchange, attributes::path_limits).await,
             ReadDir::NUMBER => Box::pin(self.run(exchange, listing::names)).await,
             ReadDirPlus::NUMBER => Box::pin(self.run(exchange, listing::names_and_attributes)).await,
-            SetAttr::NUMBER => Box::pin(self.run_once(exchange, attributes::set)).await,
-            Create::NUMBER => Box::pin(self.run_once(exchange, names::create)).await,
-            MkDir::NUMBER => Box::pin(self.run_once(exchange, names::make_directory)).await,
-            Symlink::NUMBER => Box::pin(self.run_once(exchange, names::make_symlink)).await,
-            MkNod::NUMBER => Box::pin(self.run_once(exchange, names::make_node)).await,
-            Remove::NUMBER => Box::pin(self.run_once(exchange, names::remove)).await,
-            RmDir::NUMBER => Box::pin(self.run_once(exchange, names::remove_directory)).await,
-            Rename::NUMBER => Box::pin(self.run_once(exchange, names::rename)).await,
-            Link::NUMBER => Box::pin(self.run_once(exchange, names::link)).await,
+            SetAttr::NUMBER => Box::pin(self.run(exchange, attributes::set)).await,
+            Create::NUMBER => Box::pin(self.run(exchange, names::create)).await,
+            MkDir::NUMBER => Box::pin(self.run(exchange, names::make_directory)).await,
+            Symlink::NUMBER => Box::pin(self.run(exchange, names::make_symlink)).await,
+            MkNod::NUMBER => Box::pin(self.run(exchange, names::make_node)).await,
+            Remove::NUMBER => Box::pin(self.run(exchange, names::remove)).await,
+            RmDir::NUMBER => Box::pin(self.run(exchange, names::remove_directory)).await,
+            Rename::NUMBER => Box::pin(self.run(exchange, names::rename)).await,
+            Link::NUMBER => Box::pin(self.run(exchange, names::link)).await,
             _ => Err(Unanswered::NO_PROCEDURE),
         }
     }
 
-    /// Runs an operation that the client may safely try again as a new request, which is how it takes `JUKEBOX`.
+    /// Replies, unless the share is unavailable.
     async fn run<P: Procedure<Reply = Reply<T, A>>, T: Xdr, A: Aftermath>(
         &self,
         exchange: &Exchange<'_>,
         operation: impl AsyncFn(&Target, &P) -> Outcome<T>,
     ) -> Result<(), Unanswered> {
-        if !self.attempt(exchange, &operation).await? {
-            exchange.reply(&Failure::<A>::from(Status::Jukebox))?;
-        }
-        Ok(())
-    }
-
-    /// Runs an operation that an earlier attempt may have completed. Only the same request finds that result, so
-    /// this waits for an unavailable share instead of answering `JUKEBOX`.
-    async fn run_once<P: Procedure<Reply = Reply<T, A>>, T: Xdr, A: Aftermath>(
-        &self,
-        exchange: &Exchange<'_>,
-        operation: impl AsyncFn(&Target, &P) -> Outcome<T>,
-    ) -> Result<(), Unanswered> {
-        let mut waited = Duration::ZERO;
-        while !self.attempt(exchange, &operation).await? {
-            if waited >= self.reopen_timeout {
-                return Err(Unanswered::OutcomeUnknown);
-            }
-            sleep(REOPEN_POLL).await;
-            waited += REOPEN_POLL;
-        }
-        Ok(())
-    }
-
-    /// Replies and gives `true`, unless the share is unavailable.
-    async fn attempt<P: Procedure<Reply = Reply<T, A>>, T: Xdr, A: Aftermath>(
-        &self,
-        exchange: &Exchange<'_>,
-        operation: &impl AsyncFn(&Target, &P) -> Outcome<T>,
-    ) -> Result<bool, Unanswered> {
         let arguments: P = exchange.arguments().read()?;
         // The arguments of every procedure start with a handle.
         let (fault, target) = match self.admit(exchange, &exchange.arguments().read()?) {
             Ok(target) => match operation(&target, &arguments).await {
-                Ok(results) => return exchange.reply(&P::Reply::Ok(results)).map(|()| true),
+                Ok(results) => return exchange.reply(&P::Reply::Ok(results)),
                 Err(fault) => (fault, Some(target)),
             },
             Err(fault) => (fault, None),
         };
         let status = match fault {
-            Fault::Fs(Error::Unavailable(_)) => return Ok(false),
+            Fault::Fs(Error::Unavailable(_)) => return Err(Unanswered::Unavailable),
             Fault::Fs(error) => convert::status(self.logged(error, exchange)),
             Fault::Protocol(status) => status,
         };
@@ -164,7 +156,7 @@ impl Nfs3 {
             Some(target) => target.current().await.ok(),
             None => None,
         };
-        exchange.reply(&Failure { status, attributes: A::of(now) }).map(|()| true)
+        exchange.reply(&Failure { status, attributes: A::of(now) })
     }
 
     fn admit<'a>(&self, exchange: &'a Exchange, handle: &Handle) -> Outcome<Target<'a>> {

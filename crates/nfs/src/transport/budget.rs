@@ -14,11 +14,12 @@ use bytes::Buf;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 use super::Link;
-use crate::limits::{ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, PATIENCE_MAX, PATIENCE_MIN};
+use crate::limits::{ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, FORWARDED_RESERVE_BYTES, PATIENCE_MAX, PATIENCE_MIN};
 
 pub struct Budget {
     total_bytes: usize,
     free: Semaphore,
+    forwarded_reserve: Semaphore,
     /// Held by the one newcomer that is in the queue.
     turnstile: Mutex<()>,
     /// What the queue and the newcomers wait for.
@@ -30,6 +31,7 @@ impl Budget {
         Self {
             total_bytes,
             free: Semaphore::new(total_bytes),
+            forwarded_reserve: Semaphore::new(FORWARDED_RESERVE_BYTES),
             turnstile: Mutex::new(()),
             wanted_bytes: AtomicUsize::new(0),
         }
@@ -37,6 +39,21 @@ impl Budget {
 
     pub fn used_bytes(&self) -> usize {
         self.total_bytes - self.free.available_permits()
+    }
+
+    /// For a call from another node: what connections can spare, or else the reserve, for which it may have to wait.
+    pub async fn cover_forwarded(&self, bytes: usize) -> SemaphorePermit<'_> {
+        if self.can_spare(bytes)
+            && let Ok(permit) = self.free.try_acquire_many(bytes as u32)
+        {
+            return permit;
+        }
+        let bytes = bytes.min(FORWARDED_RESERVE_BYTES) as u32;
+        self.forwarded_reserve.acquire_many(bytes).await.expect("the semaphore is never closed")
+    }
+
+    fn can_spare(&self, bytes: usize) -> bool {
+        self.used_bytes() + bytes <= self.total_bytes / 4 * 3
     }
 }
 
@@ -80,7 +97,7 @@ impl<'a> Account<'a> {
         if missing == 0 {
             return true;
         }
-        let spare = || self.budget.used_bytes() + missing <= self.budget.total_bytes / 4 * 3;
+        let spare = || self.budget.can_spare(missing);
         let covered = (essential || (self.held_bytes() + bytes <= CONNECTION_BYTES_MAX && spare()))
             && self.budget.free.try_acquire_many(missing as u32).map(|more| self.grant.merge(more)).is_ok();
         self.newcomer &= !(covered && essential);

@@ -25,13 +25,13 @@ use super::inbox::{Inbox, Pause, Received};
 use super::outbox::Outbox;
 use super::roster::{Roster, Seat};
 use super::{Closed, Exchange, Link, Programs};
-use crate::limits::{CONNECTION_REQUESTS_MAX, KEEPALIVE, SMALL_BYTES, STALL_TICK, TURN_REPLY_BYTES, TURN_REQUESTS_MAX};
+use crate::limits::{
+    CONNECTION_REQUESTS_MAX, KEEPALIVE, REPLY_HEAD_BYTES, SMALL_BYTES, STALL_TICK, TURN_REPLY_BYTES, TURN_REQUESTS_MAX,
+};
 use crate::wire::rpc::AcceptStatus;
 
 /// The head of a large record, and then its body.
 const TURN_READS_MAX: usize = 2;
-/// The headers and attributes of any reply.
-const REPLY_HEAD_BYTES: usize = 512;
 
 pub async fn serve_connection(
     socket: std::net::TcpStream,
@@ -134,6 +134,9 @@ where
 
     /// Pending if the socket, a parked request or the clock will wake the task when there is more to do.
     fn turn(&mut self, context: &mut Context) -> Poll<Result<Pause, Closed>> {
+        if self.programs.is_superseded() {
+            return Poll::Ready(Err(Closed::Superseded));
+        }
         let ticked = self.tick.take_if(|tick| tick.poll_unpin(context).is_ready()).is_some();
         self.outbox.begin_turn();
         self.resume(context)?;

@@ -1,4 +1,4 @@
-//! RPC over UDP, for programs whose calls are rare and small. One call runs at a time.
+//! RPC over UDP, for programs whose calls are rare and small. A few run at a time.
 //!
 //! A reply leaves from the address that its call came to, since clients ignore any other. Broadcasts get none.
 
@@ -7,13 +7,15 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use bytes::{Buf, Bytes};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use nix::libc::{in_pktinfo, in6_pktinfo};
 use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, sockopt};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
 use super::{Exchange, Link, Programs};
-use crate::limits::{AMPLIFICATION_MAX, SMALL_BYTES};
+use crate::limits::{AMPLIFICATION_MAX, DATAGRAMS_MAX, SMALL_BYTES};
 use crate::wire::MARKER_BYTES;
 use crate::wire::rpc::AcceptStatus;
 
@@ -37,14 +39,23 @@ pub async fn serve_datagrams(socket: std::net::UdpSocket, programs: &impl Progra
     }
     socket.set_nonblocking(true)?;
     let socket = UdpSocket::from_std(socket)?;
-    loop {
-        if let Some(datagram) = socket.async_io(Interest::READABLE, || receive(&socket)).await?
-            && let Some(reply) = answer(&datagram, bound.port(), programs).await
+    let serve = async |datagram: Datagram| {
+        if let Some(reply) = answer(&datagram, bound.port(), programs).await
             && let Err(error) = send(&socket, &datagram, &reply)
         {
             tracing::debug!("could not answer {} over UDP: {error}", datagram.peer);
         }
-        tokio::task::yield_now().await;
+    };
+    let mut running = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(()) = running.next() => {}
+            received = socket.async_io(Interest::READABLE, || receive(&socket)), if running.len() < DATAGRAMS_MAX => {
+                running.extend(received?.map(&serve));
+                tokio::task::yield_now().await;
+            }
+        }
     }
 }
 

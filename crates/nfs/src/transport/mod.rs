@@ -14,8 +14,9 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 
+use crate::limits::REPLY_HEAD_BYTES;
 use crate::wire::rpc::{self, AcceptStatus, AuthStatus, Call, Credentials, Denial, Direction, Procedure, Versions};
-use crate::wire::{Decoder, Encoder, Malformed, Oversized, Xdr};
+use crate::wire::{Decoder, Encoder, Malformed, Oversized, Sink, Xdr};
 pub use budget::Budget;
 pub use connection::serve_connection;
 pub use datagram::serve_datagrams;
@@ -28,13 +29,19 @@ pub trait Programs {
 
     /// Ends with [`Exchange::reply`] or an error. May be dropped at any point.
     async fn answer(&self, exchange: &Exchange) -> Result<(), Unanswered>;
+
+    /// Whether the connection must be closed before any more of its calls run. Asked once a turn.
+    fn is_superseded(&self) -> bool {
+        false
+    }
 }
 
 /// Why a program gave no results.
 pub enum Unanswered {
     NotRun(AcceptStatus),
-    /// No answer would be true. The connection is closed, which makes the client send the very same call again.
-    OutcomeUnknown,
+    /// The call cannot be served here now, and may have run. If that is the last word, the connection is closed, which
+    /// makes the client send the very same call again.
+    Unavailable,
 }
 
 impl Unanswered {
@@ -63,19 +70,31 @@ pub enum Closed {
     OutcomeUnknown,
     #[error("its place was needed, or the server stopped")]
     Evicted,
+    #[error("the node has left the cluster and joined again since it was accepted")]
+    Superseded,
 }
 
 /// The two ends of a connection or datagram, and the replies on their way. IPv4-mapped addresses appear as IPv4.
 pub struct Link {
     pub peer: SocketAddr,
     pub local: SocketAddr,
+    /// The peer is the client of another node, and `local` means nothing.
+    pub is_forwarded: bool,
     output: RefCell<Encoder>,
 }
 
 impl Link {
     fn new(peer: SocketAddr, local: SocketAddr) -> Self {
         let [peer, local] = [peer, local].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
-        Self { peer, local, output: RefCell::default() }
+        Self { peer, local, is_forwarded: false, output: RefCell::default() }
+    }
+
+    pub fn forwarded(peer: SocketAddr) -> Self {
+        Self { peer, local: peer, is_forwarded: true, output: Encoder::with_capacity(REPLY_HEAD_BYTES).into() }
+    }
+
+    pub fn take_output(&self) -> Encoder {
+        self.output.take()
     }
 }
 
@@ -83,12 +102,12 @@ impl Link {
 pub struct Exchange<'a> {
     pub link: &'a Link,
     pub call: Call,
-    record: Bytes,
+    pub record: Bytes,
     arguments_at: usize,
 }
 
 impl<'a> Exchange<'a> {
-    fn parse(link: &'a Link, record: Bytes) -> Result<Self, Closed> {
+    pub fn parse(link: &'a Link, record: Bytes) -> Result<Self, Closed> {
         let mut input = Decoder::new(&record);
         match input.read() {
             Ok(call @ Call { direction: Direction::Call, .. }) => {
@@ -112,6 +131,13 @@ impl<'a> Exchange<'a> {
         Ok(())
     }
 
+    /// Answers with a record that is encoded already, marker and all.
+    pub fn relay(&self, head: &[u8], rest: &[Bytes]) {
+        let mut output = self.link.output.borrow_mut();
+        output.put(head);
+        output.share(rest);
+    }
+
     /// Answers a procedure that never waits.
     pub fn serve<P: Procedure>(&self, work: impl FnOnce(P) -> P::Reply) -> Result<(), Unanswered> {
         self.reply(&work(self.arguments().read()?))
@@ -122,7 +148,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Leaves exactly one reply in the link's output, unless it fails.
-    async fn complete(&self, programs: &impl Programs) -> Result<(), Closed> {
+    pub async fn complete(&self, programs: &impl Programs) -> Result<(), Closed> {
         if self.call.rpc_version != rpc::VERSION {
             self.send(Denial::RpcMismatch(Versions { low: rpc::VERSION, high: rpc::VERSION }), &());
         } else if let Credentials::Unusable { .. } = self.call.credentials {
@@ -131,7 +157,7 @@ impl<'a> Exchange<'a> {
             match programs.answer(self).await {
                 Ok(()) => {}
                 Err(Unanswered::NotRun(status)) => self.send(status, &()),
-                Err(Unanswered::OutcomeUnknown) => return Err(Closed::OutcomeUnknown),
+                Err(Unanswered::Unavailable) => return Err(Closed::OutcomeUnknown),
             }
         }
         Ok(())

@@ -24,6 +24,10 @@ pub struct Encoder {
 }
 
 impl Encoder {
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self { buffer: Vec::with_capacity(bytes), ..Self::default() }
+    }
+
     /// Appends a call as one record.
     pub fn call<P: Procedure>(&mut self, xid: u32, credentials: &Credentials, arguments: &P) {
         self.record(&Call::of::<P>(xid, credentials.clone()), arguments);
@@ -50,6 +54,17 @@ impl Encoder {
         self.buffer = self.buffer[self.sent..].to_vec();
         self.payloads.iter_mut().for_each(|(position, _)| *position -= self.sent);
         self.sent = 0;
+    }
+
+    /// What precedes the first shared payload, and the rest. Nothing is copied.
+    pub(crate) fn into_parts(self) -> (Bytes, Vec<Bytes>) {
+        let (mut buffer, mut rest) = (Bytes::from(self.buffer), Vec::new());
+        for (position, payload) in self.payloads.into_iter().rev() {
+            rest.extend([buffer.split_off(position), payload].into_iter().filter(|part| !part.is_empty()));
+        }
+        rest.reverse();
+        buffer.advance(self.sent);
+        (buffer, rest)
     }
 
     fn parts(&self) -> impl Iterator<Item = &[u8]> {

@@ -7,6 +7,7 @@
 #[macro_use]
 mod declare;
 mod encoder;
+pub mod forward;
 mod framer;
 pub mod mount;
 pub mod nfs3;

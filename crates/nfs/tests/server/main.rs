@@ -3,7 +3,10 @@
 mod access;
 mod client;
 mod discovery;
+mod failover;
+mod forwarding;
 mod independent;
+mod mesh;
 mod node;
 mod pressure;
 mod procedures;

@@ -8,7 +8,7 @@ use weft_nfs::wire::rpc::{self, Procedure};
 use weft_nfs::wire::{Decoder, mount, nfs3};
 
 use crate::client::*;
-use crate::node::{Node, limits};
+use crate::node::{Node, limits, open_settings};
 
 #[test]
 fn every_change_is_answered_again_on_a_new_connection_and_after_a_crash() {
@@ -94,11 +94,15 @@ fn an_unavailable_share_delays_its_clients_and_only_a_deleted_one_is_stale() {
     let make = client.encode(&MkDir { place: place(root, "a"), attributes: mode(0o755) });
     let made = client.exchange::<MkDir>(&make).unwrap().unwrap().object;
 
-    node.shares.expect(share.id, share.name.clone());
-    client.send(&make);
-    assert_eq!(status(client.call(GetAttr { object: root })), Some(Status::Jukebox));
-    assert_eq!(client.mount("/Default"), Err(mount::Status::ServerFault));
+    node.shares.announce(share.id, share.name.clone(), open_settings());
+    let reader = node.client();
+    for (client, call) in [(&client, &make), (&reader, &reader.encode(&GetAttr { object: root }))] {
+        client.send(call);
+        // Its answer shows that the call before it is being held.
+        client.call(Null {});
+    }
     node.shares.insert(share.clone());
+    reader.results::<GetAttr>().unwrap().unwrap();
     assert_eq!(client.results::<MkDir>().unwrap().unwrap().object, made);
 
     node.shares.remove(share.id);
@@ -106,12 +110,15 @@ fn an_unavailable_share_delays_its_clients_and_only_a_deleted_one_is_stale() {
 }
 
 #[test]
-fn a_change_that_outwaits_its_share_gets_no_answer_so_that_it_is_sent_again() {
+fn a_call_that_outwaits_its_share_is_told_to_try_later_or_if_it_is_a_change_gets_no_answer() {
     let node = Node::with(Limits { reopen_timeout: Duration::from_millis(100), ..limits() });
     let client = node.client();
     let remove = client.encode(&Remove { place: place(client.root(), "a") });
     let write = client.encode(&write(client.create(client.root(), "a"), 0, Stability::FileSync, &"data".into()));
-    node.shares.expect(node.share("default").id, "default".into());
+    let root = client.root();
+    node.shares.announce(node.share("default").id, "default".into(), open_settings());
+    assert_eq!(status(client.call(GetAttr { object: root })), Some(Status::Jukebox));
+    assert_eq!(client.mount("/Default"), Err(mount::Status::ServerFault));
     for change in [remove, write] {
         let client = node.client();
         client.send(&change);

@@ -1,0 +1,76 @@
+//! One attempt to have a call answered by its share's owner.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use tokio::time::{Instant, timeout};
+use weft_disk::SECTOR_BYTES;
+use weft_transport::{Lane, Message, Service};
+
+use super::{Cluster, Session};
+use crate::limits::{HOLD_POLL, LARGE_RECORD_BYTES};
+use crate::nfs3;
+use crate::transport::Exchange;
+use crate::wire::Xdr;
+use crate::wire::forward::{Envelope, Forwarded, Generation};
+
+static ZEROS: [u8; SECTOR_BYTES] = [0; SECTOR_BYTES];
+
+/// A change that may still be on its way. Dropping it ends its generation, which others may have done already.
+struct Unsettled<'a> {
+    cluster: &'a Cluster,
+    share: u64,
+    counter: u64,
+}
+
+impl Drop for Unsettled<'_> {
+    fn drop(&mut self) {
+        let mut counters = self.cluster.counters.write();
+        let counter = counters.entry(self.share).or_default();
+        *counter = (self.counter + 1).max(*counter);
+    }
+}
+
+impl Cluster {
+    /// The owner's reply. `None` if there is no owner, it does not answer by `deadline`, or it is the owner no longer.
+    pub async fn forward(
+        &self,
+        exchange: &Exchange<'_>,
+        share: u64,
+        (front, session): Session,
+        deadline: Instant,
+    ) -> Option<Message> {
+        let owner = self.routes.owner(share)?;
+        let counter = self.counters.read().get(&share).copied().unwrap_or(0);
+        let (client, record_bytes) = (exchange.link.peer, exchange.record.len() as u32);
+        let forwarded = Forwarded { client, front, share, generation: Generation { session, counter }, record_bytes };
+        let unsettled = nfs3::is_change(&exchange.call).then(|| Unsettled { cluster: self, share, counter });
+        let answer = self.call(owner, share, pack(forwarded, &exchange.record), deadline).await?;
+        std::mem::forget(unsettled);
+        (!answer.head.is_empty()).then_some(answer)
+    }
+
+    async fn call(&self, owner: SocketAddr, share: u64, request: Message, deadline: Instant) -> Option<Message> {
+        let mut call = self.network.call(owner, Service::Nfs, Lane::Forwarded, request);
+        loop {
+            match timeout(HOLD_POLL, &mut call).await {
+                Ok(answer) => return answer.inspect_err(|error| tracing::debug!(%owner, %error, "not forwarded")).ok(),
+                Err(_) if self.routes.owner(share) == Some(owner) && Instant::now() < deadline => {}
+                Err(_) => return None,
+            }
+        }
+    }
+}
+
+fn pack(forwarded: Forwarded, record: &Bytes) -> Message {
+    let envelope = Envelope::First(forwarded);
+    let (inline, body) = if record.len() < LARGE_RECORD_BYTES {
+        (&record[..], Vec::new())
+    } else {
+        (&[][..], vec![Bytes::from_static(&ZEROS[..record.len().wrapping_neg() % SECTOR_BYTES]), record.clone()])
+    };
+    let mut head = Vec::with_capacity(envelope.encoded_bytes() + inline.len());
+    envelope.encode(&mut head);
+    head.extend_from_slice(inline);
+    Message { head: head.into(), body }
+}
