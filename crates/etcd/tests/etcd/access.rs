@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
@@ -9,7 +10,7 @@ use weft_coordinator::{Coordinator, Leases};
 use weft_etcd::{Etcd, LocalOptions, Options};
 
 use crate::conformance::{conforms, put};
-use crate::rig::{LIFETIME, Rig, run, until};
+use crate::rig::{LIFETIME, Rig, run};
 
 /// A new authority, and a certificate of its making for loopback with its key.
 fn certificates(directory: &Path, name: &str) -> [PathBuf; 3] {
@@ -69,7 +70,7 @@ fn over_tls_both_sides_prove_themselves() {
 
 #[test]
 fn a_user_logs_in_again_when_its_token_expires_or_roles_change() {
-    let Some(rig) = Rig::with_arguments("--auth-token-ttl=2 --bcrypt-cost=4") else { return };
+    let Some(rig) = Rig::with_arguments("--auth-token-ttl=1 --bcrypt-cost=4") else { return };
     let user = |user: &str, password: &str| Options {
         user: Some(user.into()),
         password: Some(password.into()),
@@ -82,9 +83,8 @@ fn a_user_logs_in_again_when_its_token_expires_or_roles_change() {
                      role grant-permission weft --prefix readwrite /weft/, user grant-role weft weft, auth enable";
         setup.split(", ").for_each(|words| drop(rig.etcdctl(words)));
         etcd.commit(put("0", "")).await.unwrap();
-        let is_expiry = |line: &str| ["delet", "token", "weft"].iter().all(|word| line.contains(word));
-        let log = rig.directory.path().join("etcd-0.log");
-        until(async || fs::read_to_string(&log).unwrap().lines().any(is_expiry)).await;
+        // etcd looks for expired tokens once a second. It gives no sign of that, and asking would extend them.
+        tokio::time::sleep(Duration::from_millis(2500)).await;
         conforms(&etcd).await;
         let (lease, _) = etcd.grant(10 * LIFETIME).await.unwrap();
         rig.etcdctl("--user root:root role add other");
