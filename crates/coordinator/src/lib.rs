@@ -147,6 +147,8 @@ pub trait Leases: Send + Sync {
     fn grant(&self, lifetime: Duration) -> Answer<'_, (Lease, Duration)>;
 
     /// After `true`, the lease lasts for its lifetime from the start of this call. After `false` it has ended for good.
+    ///
+    /// That is, unless it is revoked, which an older etcd may do by itself when its frozen leader wakes.
     fn renew(&self, lease: Lease) -> Answer<'_, bool>;
 
     fn revoke(&self, lease: Lease) -> Answer<'_, ()>;

@@ -3,6 +3,9 @@
 //! etcd renews in the leader's memory alone, and a deposed leader goes on doing so until it notices. So a linearizable
 //! read goes with each renewal. If both show one term, any later leader was elected after the call began, and a new
 //! leader starts every lease's lifetime anew.
+//!
+//! No client can keep a lease from being revoked. Before 3.4.31 and 3.5.13, a leader that wakes from a freeze may
+//! revoke leases that its successor has renewed.
 
 use std::time::Duration;
 
