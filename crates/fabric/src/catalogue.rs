@@ -20,7 +20,7 @@ pub(crate) const DISK_PREFIX: &str = "disk/";
 pub(crate) const OWNER_PREFIX: &str = "owner/";
 pub(crate) const COPIES_PREFIX: &str = "copies/";
 pub(crate) const CHECKPOINT_PREFIX: &str = "checkpoint/";
-pub(crate) const EXTENT_PREFIX: &str = "extent/";
+pub const EXTENT_PREFIX: &str = "extent/";
 
 pub(crate) fn node_key(node: NodeId) -> String {
     format!("{NODE_PREFIX}{node}")
@@ -165,7 +165,7 @@ impl Record for Copies {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum State {
+pub enum State {
     /// Its files may not exist yet, and nothing was appended.
     Creating,
     Open,
@@ -179,7 +179,7 @@ pub(crate) enum State {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ExtentRecord {
+pub struct ExtentRecord {
     pub stream: StreamKind,
     /// Random, and known to no client.
     pub salt: u64,

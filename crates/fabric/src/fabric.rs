@@ -97,6 +97,9 @@ impl Shared {
     }
 }
 
+/// Between two runs of a background job.
+pub(crate) struct Pause(pub LocalBoxFuture<'static, ()>);
+
 pub struct Fabric {
     pub(crate) shared: Arc<Shared>,
     pub(crate) extents: RwLock<BTreeMap<ExtentId, Arc<Extent>>>,
@@ -281,15 +284,16 @@ impl Fabric {
         }
     }
 
+    pub(crate) fn pause(&self, duration: Duration) -> Pause {
+        Pause(self.shared.world.sleep(duration))
+    }
+
     /// Runs `job` in the background, and waits for what it returns before the next run, until the fabric is closed.
-    pub(crate) fn repeat(
-        self: &Arc<Self>,
-        mut job: impl AsyncFnMut(&Arc<Self>) -> LocalBoxFuture<'static, ()> + 'static,
-    ) {
+    pub(crate) fn repeat(self: &Arc<Self>, mut job: impl AsyncFnMut(&Arc<Self>) -> Pause + 'static) {
         let this = Arc::downgrade(self);
         self.shared.world.spawn(Box::pin(async move {
             while let Some(fabric) = this.upgrade().filter(|fabric| fabric.shared.may_write()) {
-                let pause = job(&fabric).await;
+                let Pause(pause) = job(&fabric).await;
                 drop(fabric);
                 pause.await;
             }

@@ -14,6 +14,7 @@ use weft_coordinator::record::Record;
 use weft_runtime::within;
 use weft_transport::{Lane, Message, Service};
 
+use crate::fabric::Pause;
 use crate::limits::{REPORT_INTERVAL, REPORT_INTERVAL_PER_NODE, SILENT_TICKS_MAX, TICK, WATCH_INTERVAL};
 use crate::request::{Reply, Report, Request};
 use crate::{Fabric, NodeId};
@@ -24,6 +25,7 @@ impl Fabric {
         stores.retain(|it| it.is_healthy() && it.probed_since.lock().is_none_or(|since| now < since + WATCH_INTERVAL));
         Report {
             node: self.shared.node,
+            has_lease: self.shared.has_lease(),
             disks: stores.iter().filter(|_| self.shared.may_write()).map(|store| (store.id, store.size())).collect(),
             live_bytes: self.live_bytes.load(Ordering::Relaxed),
             repaired_bytes_per_second: self.repaired_bytes_per_second.load(Ordering::Relaxed),
@@ -47,12 +49,12 @@ impl Fabric {
                 }));
             }
             if !fabric.is_clustered() {
-                return shared.world.sleep(WATCH_INTERVAL);
+                return fabric.pause(WATCH_INTERVAL);
             }
             // A node that has just joined is asked at once, but a burst of changes counts as one.
             let least = REPORT_INTERVAL_PER_NODE * peers.len() as u32;
             let (least, usual) = (shared.world.sleep(least), shared.world.sleep(REPORT_INTERVAL));
-            Box::pin(least.then(|()| select(changed, usual)).map(drop))
+            Pause(Box::pin(least.then(|()| select(changed, usual)).map(drop)))
         });
     }
 

@@ -105,7 +105,8 @@ impl Fabric {
         let members = || before.members.values().filter(|it| leaver.includes(it));
         let is_drained =
             members().all(|it| it.record.duty == Duty::Draining) && self.remaining_bytes(leaver).await == 0;
-        if !is_drained && !(is_forced && members().all(|it| !it.is_up())) {
+        let is_given_up = is_forced && members().all(|it| !it.is_up());
+        if !is_drained && !is_given_up {
             return Err(Error::Refused("it still holds data; drain it first".into()));
         } else if let Leaver::Node(node) = leaver
             && self.session_of(node).is_some()

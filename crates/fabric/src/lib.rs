@@ -25,7 +25,7 @@ mod plan;
 mod pool;
 mod recovery;
 mod repair;
-mod request;
+pub mod request;
 mod rewrite;
 mod scrub;
 mod session;
@@ -41,6 +41,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use append::{APPEND_BYTES_MAX, checksum};
+pub use catalogue::{EXTENT_PREFIX, ExtentRecord, State as ExtentState};
 pub use extent::{Extent, ExtentStatus};
 pub use fabric::{Access, Fabric, Options, Peering};
 pub use health::{DiskState, DiskStatus, Health, NodeStatus};

@@ -15,7 +15,7 @@ use crate::{Class, DiskId, NodeId, StreamKind};
 const FREE_FRACTION_MIN: u64 = 10;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Size {
+pub struct Size {
     /// How far clients may fill the disk.
     pub capacity_bytes: u64,
     /// How far the node's own work may. It is higher where the host has more room than Weft means to take.

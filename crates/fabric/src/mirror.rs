@@ -296,7 +296,13 @@ impl Fabric {
         } else if key.starts_with(NODE_PREFIX) {
             match bytes.map(NodeRecord::decode).transpose()? {
                 Some(record) => {
-                    let blank = || NodeFacts { record: record.clone(), down_since: None, report: None, live_bytes: 0 };
+                    let blank = || NodeFacts {
+                        record: record.clone(),
+                        down_since: None,
+                        report: None,
+                        leased_at: None,
+                        live_bytes: 0,
+                    };
                     facts.nodes.entry(record.id).or_insert_with(blank).record = record.clone();
                 }
                 None => facts.nodes.retain(|&node, _| node_key(node) != key),
@@ -307,6 +313,9 @@ impl Fabric {
         } else if let Some(shard) = key.strip_prefix(OWNER_PREFIX).and_then(parse_shard_id) {
             bytes.map(OwnerRecord::decode).transpose()?;
             self.owner(shard).into_iter().for_each(|owner| owner.notice_successor());
+        }
+        if value.is_none() && key == alive_key(shared.node) {
+            shared.session.distrust();
         }
         if key.starts_with(NODE_PREFIX) || key.starts_with(ALIVE_PREFIX) {
             for (&id, node) in &mut facts.nodes {

@@ -70,6 +70,8 @@ pub(crate) struct NodeFacts {
     pub down_since: Option<Duration>,
     /// `None` while it does not answer.
     pub report: Option<Report>,
+    /// When it last said that it had a lease.
+    pub leased_at: Option<Duration>,
     /// The last that it reported.
     pub live_bytes: u64,
 }
@@ -153,6 +155,7 @@ impl Pool {
             }
             if let Some(facts) = facts.nodes.get_mut(&node) {
                 facts.live_bytes = report.as_ref().map_or(facts.live_bytes, |report| report.live_bytes);
+                facts.leased_at = report.as_ref().filter(|it| it.has_lease).map(|_| now).or(facts.leased_at);
                 facts.report = report;
             }
         });

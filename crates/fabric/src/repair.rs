@@ -54,7 +54,7 @@ impl Fabric {
         let mut repair = Repair::default();
         self.repeat(async move |fabric| {
             let has_worked = repair.round(fabric).await || repair.balance.round(fabric).await;
-            fabric.shared.world.sleep(if has_worked { Duration::ZERO } else { INTERVAL })
+            fabric.pause(if has_worked { Duration::ZERO } else { INTERVAL })
         });
     }
 

@@ -10,7 +10,7 @@ use crate::member::Size;
 use crate::{DiskId, Error, ExtentId, NodeId};
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Request {
+pub enum Request {
     Report,
     /// The receiver first waits until it has seen `revision`.
     Replica {
@@ -28,7 +28,7 @@ impl Record for Request {
 
 /// Those with an epoch need the replica's permit, which `Create` and `Fence` give to that epoch.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum Operation {
+pub enum Operation {
     /// With `is_zeroed`, a new file is written once beforehand, so that no later flush has to change its metadata.
     Create {
         epoch: u32,
@@ -65,7 +65,7 @@ pub(crate) enum Operation {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Reply {
+pub enum Reply {
     Report(Report),
     Replica(Result<u32, Fault>),
 }
@@ -76,8 +76,9 @@ impl Record for Reply {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Report {
+pub struct Report {
     pub node: NodeId,
+    pub has_lease: bool,
     /// Those that answer.
     pub disks: BTreeMap<DiskId, Size>,
     /// What the shards that it owns hold, with every copy.
@@ -86,7 +87,7 @@ pub(crate) struct Report {
 }
 
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
-pub(crate) enum Fault {
+pub enum Fault {
     #[error("the disk is full")]
     NoSpace,
     /// The epoch has no permit, or the disk should have no such replica.

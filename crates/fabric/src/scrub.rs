@@ -46,7 +46,7 @@ impl Fabric {
                     tracing::debug!(%error, "the scrub must wait");
                 }
             }
-            fabric.shared.world.sleep(WATCH_INTERVAL / 2)
+            fabric.pause(WATCH_INTERVAL / 2)
         });
     }
 

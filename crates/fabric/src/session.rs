@@ -35,6 +35,12 @@ struct Term {
     is_stopping: bool,
 }
 
+impl Session {
+    pub fn distrust(&self) {
+        self.trusted_until_nanos.store(0, Ordering::Release);
+    }
+}
+
 impl Shared {
     pub fn has_lease(&self) -> bool {
         self.peering.is_none()
@@ -91,7 +97,7 @@ impl Fabric {
             Some(term) if is_listed(&term) => term,
             _ => {
                 // A key that was left on another lease could end before this one.
-                session.trusted_until_nanos.store(0, Ordering::Release);
+                session.distrust();
                 let (lease, lifetime) = match term {
                     Some(term) => (term.lease, term.lifetime),
                     None => peering.leases.grant(LEASE_LIFETIME).await?,
@@ -130,7 +136,7 @@ impl Fabric {
 
     pub(crate) async fn end_session(&self) {
         let term = self.shared.session.current.lock().take();
-        self.shared.session.trusted_until_nanos.store(0, Ordering::Release);
+        self.shared.session.distrust();
         if let (Some(term), Some(peering)) = (term, &self.shared.peering) {
             // Otherwise it ends by itself.
             let _ = peering.leases.revoke(term.lease).await;

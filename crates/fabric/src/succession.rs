@@ -11,7 +11,7 @@ use weft_coordinator::record::Record;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::catalogue::{AliveRecord, OwnerRecord, alive_key, owner_key};
-use crate::limits::{ISOLATION_PATIENCE, SESSION_AGE_FOR_TAKEOVER, VACANCY_PATIENCE};
+use crate::limits::{ISOLATION_PATIENCE, LEASE_LIFETIME, SESSION_AGE_FOR_TAKEOVER, VACANCY_PATIENCE};
 use crate::{Error, Fabric, NodeId, ShardId};
 
 /// Shards stay where they were made, or last went, for this long before they move for evenness.
@@ -104,10 +104,16 @@ impl Fabric {
             }
         }
 
+        // etcd before 3.4.31 and 3.5.13 can end a lease early, when a leader that was frozen wakes up.
+        let trusts_its_lease = |shard: &ShardId| {
+            let leased_at = holders[shard].and_then(|node| shared.pool.look(|facts| facts.nodes.get(&node)?.leased_at));
+            leased_at.is_some_and(|time| now < time + LEASE_LIFETIME)
+        };
         let may_take = shared.session_age() >= SESSION_AGE_FOR_TAKEOVER && !is_isolated && !self.is_stopping();
         let task = |shard: &ShardId| match (live_holder(shard), wanted.get(shard)) {
             (Some(holder), Some(&node)) if holder == this && node != this && shared.has_lease() => Task::Give(node),
             (Some(holder), _) if holder == this => Task::Own,
+            (None, _) if trusts_its_lease(shard) => Task::Leave,
             (None, Some(&node))
                 if may_take && (node == this || (is_willing(&this) && age(shard) >= VACANCY_PATIENCE)) =>
             {

@@ -12,6 +12,7 @@ use weft_coordinator::record::Record;
 use weft_disk::SECTOR_BYTES;
 
 use crate::catalogue::{DiskRecord, Duty, ExtentRecord, disk_key};
+use crate::fabric::Pause;
 use crate::host::Replica;
 use crate::label::LABEL_NAME;
 use crate::limits::{HANG_TIME_MAX, WATCH_INTERVAL};
@@ -31,13 +32,13 @@ impl Fabric {
             let smoothed = &fabric.repaired_bytes_per_second;
             smoothed.store((smoothed.load(Ordering::Relaxed) + rate) / 2, Ordering::Relaxed);
             fabric.shared.pool.stores().into_iter().for_each(|store| fabric.probe(store));
-            fabric.shared.world.sleep(WATCH_INTERVAL)
+            fabric.pause(WATCH_INTERVAL)
         });
         self.repeat(async |fabric| {
             for store in fabric.shared.pool.stores() {
                 let _ = fabric.publish_state(&store).await;
             }
-            fabric.shared.world.sleep(WATCH_INTERVAL / 4)
+            fabric.pause(WATCH_INTERVAL / 4)
         });
         self.repeat(async |fabric| {
             let mirror = &fabric.shared.mirror;
@@ -50,7 +51,7 @@ impl Fabric {
             let extents = stream::iter(doomed.into_iter().filter_map(|id| fabric.extent(id)));
             extents.for_each_concurrent(DELETIONS_AT_ONCE, purge).await;
             let ordered = Box::pin(mirror.has_doomed.clone().notified_owned());
-            select(ordered, fabric.shared.world.sleep(WATCH_INTERVAL)).map(drop).boxed_local()
+            Pause(select(ordered, fabric.shared.world.sleep(WATCH_INTERVAL)).map(drop).boxed_local())
         });
     }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use weft_disk::IoMode;
-use weft_fabric::Access;
+use weft_fabric::{Access, Options};
 use weft_fs::Fs;
+use weft_runtime::RealWorld;
 
 use crate::catalogue::stored_shares;
 use crate::limits::Memory;
@@ -32,10 +33,13 @@ pub async fn check(
     memory_bytes: u64,
 ) -> Result<CheckReport, Error> {
     let path = directory.path().to_owned();
-    let opened = Storage::open(directory, disks, mode, Memory::divide(memory_bytes)?, Access::ReadOnly).await;
+    let (world, memory) = (Arc::new(RealWorld::default()), Memory::divide(memory_bytes)?);
+    let opened = Storage::open(world, directory, disks, mode, memory, Options::new(Access::ReadOnly), None).await;
     let storage = opened.map_err(|error| Error::Failed(format!("cannot check {path:?}: {error}")))?;
     let mut report = CheckReport::default();
-    report.warnings.extend(storage.pool.coordinator.condition().await.warnings);
+    if let Some(embedded) = &storage.pool.embedded {
+        report.warnings.extend(embedded.condition().await.warnings);
+    }
     report.warnings.extend(disk_warnings(&disk_infos(&storage.pool)));
     // One that a crash left half made or half deleted holds nothing that anybody was promised.
     for (record, _) in stored_shares(&storage.pool.fabric)?.iter().filter(|(record, _)| record.stage == Stage::Live) {

@@ -11,6 +11,7 @@ use rustix::fs::OFlags;
 use weft_coordinator::Embedded;
 
 use crate::limits::PREDECESSOR_PATIENCE;
+use crate::membership::Membership;
 use crate::{DiskOption, Error};
 
 /// Holds the process id of its holder. The directory's own lock is left to the disk that it may also be.
@@ -32,7 +33,7 @@ impl DataDirectory {
     pub fn create(path: &Path) -> Result<Self, Error> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| make_private(path));
         made.map_err(|error| unusable(path, &error))?;
-        let is_new = !Embedded::exists(path);
+        let is_new = !is_node(path);
         if is_new {
             refuse_foreign_files(path)?;
         }
@@ -48,7 +49,7 @@ impl DataDirectory {
 
     /// Only a directory in which a node has run. If it is lost, `disks` can stand in for it, under their own locks.
     pub fn open(path: &Path, disks: &[DiskOption]) -> Result<Self, Error> {
-        if Embedded::exists(path) {
+        if is_node(path) {
             Self::lock(path)
         } else if disks.iter().any(DiskOption::has_coordinator) {
             Ok(Self { path: std::path::absolute(path).map_err(|error| unusable(path, &error))?, _lock: None })
@@ -88,6 +89,10 @@ impl DataDirectory {
             Error::Taken(format!("the data directory {path:?} is in use by {holder}; stop it, or give another --data"))
         })
     }
+}
+
+fn is_node(path: &Path) -> bool {
+    Embedded::exists(path) || Membership::exists(path)
 }
 
 /// A start that was refused leaves such files too, but then the lock, which comes first, has its exact form.

@@ -13,11 +13,12 @@ use serde::{Deserialize, Serialize};
 use weft_coordinator::record::Record;
 use weft_coordinator::{Coordinator, Embedded, Transaction};
 use weft_disk::{Directory, Disk, IoMode};
-use weft_fabric::{Access, Class, DiskConfig, DiskId, DiskState, DiskStatus, Fabric};
+use weft_fabric::{Access, Class, DiskConfig, DiskId, DiskState, DiskStatus, Fabric, Options};
 use weft_runtime::World;
 
 use crate::directory::{make_private, outwait_predecessor};
 use crate::limits::DISK_MIN;
+use crate::membership::Membership;
 use crate::{Error, parse_size};
 
 const KEY: &str = "given-disks";
@@ -66,7 +67,7 @@ impl FromStr for DiskOption {
 
 /// A path inside the data directory is relative to it, so that a moved or copied node never uses the original's.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-struct Remembered(Vec<(DiskId, DiskOption)>);
+pub struct Remembered(pub Vec<(DiskId, DiskOption)>);
 
 impl Record for Remembered {
     const NAME: &'static str = "list of disks";
@@ -87,7 +88,8 @@ struct Candidate {
 }
 
 pub struct Pool {
-    pub coordinator: Arc<Embedded>,
+    /// `None` in a cluster.
+    pub embedded: Option<Arc<Embedded>>,
     pub fabric: Arc<Fabric>,
     /// By disk: how it does I/O, or why its directory did not open.
     pub access: Vec<(DiskId, Result<IoMode, String>)>,
@@ -95,12 +97,17 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// Without a missing one that nobody asks for and no data needs.
+    /// This node's, without a missing one that nobody asks for and no data needs.
     pub fn disks(&self) -> Vec<DiskStatus> {
         let is_given = |disk: &DiskStatus| self.given.iter().any(|option| option.path == Path::new(&disk.name));
         let mut disks = self.fabric.disks();
+        disks.retain(|disk| disk.node == self.fabric.node());
         disks.retain(|disk| disk.state != DiskState::Missing || disk.is_needed || is_given(disk));
         disks
+    }
+
+    fn fault(&self, disk: &DiskStatus) -> Option<String> {
+        fault(&disk.state, self.access.iter().find(|(id, _)| *id == disk.id).map(|(_, opened)| opened))
     }
 }
 
@@ -109,63 +116,76 @@ pub async fn open_pool(
     data: &Path,
     given: &[DiskOption],
     mode: IoMode,
-    access: Access,
+    options: Options,
+    etcd: Option<Arc<dyn Coordinator>>,
 ) -> Result<Pool, Error> {
-    let mut search = Search::new(data, given, mode, access)?;
-    let mut coordinator = search.open_all().await?;
-    let open = |coordinator: &Arc<Embedded>, candidates: &[Candidate]| {
-        let configs = candidates.iter().filter_map(|Candidate { option, opened, .. }| {
-            let disk: Arc<dyn Disk> = opened.as_ref().ok()?.clone();
-            Some(DiskConfig { disk, class: option.class, size_bytes: option.size_bytes })
-        });
-        Fabric::open(world.clone(), coordinator.clone(), configs.collect(), weft_fabric::Options::new(access))
+    let (search, membership) = (Search::new(data, given, mode, options.access)?, Membership::load(data)?);
+    match (etcd, membership) {
+        (Some(etcd), membership) => open_in_cluster(world, search, options, etcd, membership).await,
+        (None, None) => open_alone(world, search, options).await,
+        (None, Some(_)) => {
+            Err(Error::Invalid(format!("{data:?} is a node of a cluster; give --etcd and --cluster-key")))
+        }
+    }
+}
+
+async fn open_in_cluster(
+    world: &Arc<dyn World>,
+    mut search: Search<'_>,
+    options: Options,
+    etcd: Arc<dyn Coordinator>,
+    membership: Option<Membership>,
+) -> Result<Pool, Error> {
+    let (data, node) = (search.data, options.peering.as_ref().expect("a node in a cluster has peers").node);
+    let (is_new, remembered) = (membership.is_none(), membership.map(|it| it.disks).unwrap_or_default());
+    search.open_remembered(&remembered)?;
+    search.open_given(is_new)?;
+    let fabric = Fabric::open(world.clone(), etcd, search.configs(), options).await?;
+    let (pool, now) = search.to_pool(fabric, None, &remembered);
+    if is_new || now != remembered {
+        Membership { node, disks: now }.store(data)?;
+    }
+    Ok(pool)
+}
+
+async fn open_alone(world: &Arc<dyn World>, mut search: Search<'_>, options: Options) -> Result<Pool, Error> {
+    let (data, mut coordinator) = (search.data, search.open_all().await?);
+    let open = |coordinator: &Arc<Embedded>, search: &Search| {
+        Fabric::open(world.clone(), coordinator.clone(), search.configs(), options.clone())
     };
-    let fabric = match open(&coordinator, &search.candidates).await {
+    let fabric = match open(&coordinator, &search).await {
         Err(weft_fabric::Error::Refused(reason)) if coordinator.revision().await? == 0 => {
-            let remedy = "if it is lost, give --disk for each disk that is left: one on another device has a copy";
-            return Err(Error::Invalid(format!("{reason} rather than {data:?}, or, {remedy}")));
+            let remedy =
+                "if only that is lost, give --disk for each disk that is left: one on another device has a copy";
+            return Err(Error::Invalid(format!("{reason}. The data directory was {data:?}; {remedy}")));
         }
         // A disk was copied to a given place, or another pool has taken over a remembered one.
-        Err(weft_fabric::Error::Refused(_)) if !given.is_empty() && search.candidates.len() > given.len() => {
+        Err(weft_fabric::Error::Refused(_)) if (1..search.candidates.len()).contains(&search.given.len()) => {
             drop(coordinator);
             search.candidates.retain(|candidate| candidate.is_given);
             coordinator = search.find_coordinator()?;
-            open(&coordinator, &search.candidates).await?
+            open(&coordinator, &search).await?
         }
         opened => opened?,
     };
-
-    let (remembered, Search { given, candidates, .. }) = (Remembered::load(&coordinator).await?, search);
-    let mut pool = Pool { coordinator, fabric, access: Vec::new(), given };
-    let (mut now, mut healthy, mut faults) = (Remembered::default(), Vec::new(), Vec::new());
-    for disk in pool.disks() {
-        let before = remembered.0.iter().find(|(id, _)| *id == disk.id).map(|(_, option)| option.clone());
-        let candidate = candidates.iter().find(|candidate| candidate.option.path == Path::new(&disk.name));
-        let opened = candidate.map(|found| found.opened.as_ref().map(|disk| disk.mode()).map_err(io::Error::to_string));
-        let option = match (&disk.state, candidate) {
-            (DiskState::Healthy, Some(Candidate { option, .. })) => {
-                healthy.push(option.path.clone());
-                let path = option.path.strip_prefix(data).unwrap_or(&option.path).to_owned();
-                Some(DiskOption { path, ..*option })
-            }
-            _ => before,
-        };
-        faults.extend(fault(&disk.state, opened.as_ref()).map(|fault| format!("{:?} {fault}", disk.name)));
-        now.0.extend(option.map(|option| (disk.id, option)));
-        pool.access.extend(opened.map(|opened| (disk.id, opened)));
-    }
+    let remembered = Remembered::load(&coordinator).await?;
+    let (pool, now) = search.to_pool(fabric, Some(coordinator.clone()), &remembered);
+    let disks = pool.disks();
     if pool.fabric.places() == 0 {
+        let mut faults: Vec<_> =
+            disks.iter().filter_map(|disk| Some(format!("{:?} {}", disk.name, pool.fault(disk)?))).collect();
         if faults.is_empty() {
-            faults.extend(candidates.iter().map(|candidate| format!("{:?} is missing", candidate.option.path)));
+            faults.extend(search.candidates.iter().map(|candidate| format!("{:?} is missing", candidate.option.path)));
         }
         let faults = faults.join(", ");
         return Err(Error::Failed(format!(
             "no disk is usable: {faults}; mount them, or say with --disk where they are"
         )));
     }
-    pool.coordinator.spread(healthy).await?;
-    if access == Access::ReadWrite && now != remembered {
-        pool.coordinator.commit(Transaction::default().put(KEY, now.encode())).await?;
+    let healthy = disks.into_iter().filter(|disk| disk.state == DiskState::Healthy);
+    coordinator.spread(healthy.map(|disk| disk.name.into()).collect()).await?;
+    if options.access == Access::ReadWrite && now != remembered {
+        coordinator.commit(Transaction::default().put(KEY, now.encode())).await?;
     }
     Ok(pool)
 }
@@ -210,25 +230,64 @@ impl<'a> Search<'a> {
         let coordinator = self.find_coordinator()?;
         // A disk may hold a newer file, which remembers other disks.
         let known = loop {
-            let (count, mut known) = (self.candidates.len(), Vec::new());
-            for (_, option) in Remembered::load(&coordinator).await?.0 {
-                let option = DiskOption { path: resolve(&self.data.join(&option.path))?, ..option };
-                self.open(&option, false)?;
-                known.push(option.path);
-            }
+            let count = self.candidates.len();
+            let known = self.open_remembered(&Remembered::load(&coordinator).await?)?;
             if self.candidates.len() == count {
                 break known;
             }
             coordinator.search(self.locked()).await?;
         };
         self.candidates.retain(|candidate| candidate.is_given || known.contains(&candidate.option.path));
+        self.open_given(true)?;
+        Ok(coordinator)
+    }
+
+    fn open_remembered(&mut self, remembered: &Remembered) -> Result<Vec<PathBuf>, Error> {
+        let open = |(_, option): &(DiskId, DiskOption)| {
+            let option = DiskOption { path: resolve(&self.data.join(&option.path))?, ..*option };
+            self.open(&option, false).map(|()| option.path)
+        };
+        remembered.0.iter().map(open).collect()
+    }
+
+    /// With `needs_one` and no other disk, the data directory is the disk.
+    fn open_given(&mut self, needs_one: bool) -> Result<(), Error> {
         for option in self.given.clone() {
             self.open(&option, true)?;
         }
-        if self.candidates.is_empty() {
+        if needs_one && self.candidates.is_empty() {
             self.open(&DiskOption { path: resolve(self.data)?, class: Class::Fast, size_bytes: None }, true)?;
         }
-        Ok(coordinator)
+        Ok(())
+    }
+
+    fn configs(&self) -> Vec<DiskConfig> {
+        let configs = self.candidates.iter().filter_map(|Candidate { option, opened, .. }| {
+            let disk: Arc<dyn Disk> = opened.as_ref().ok()?.clone();
+            Some(DiskConfig { disk, class: option.class, size_bytes: option.size_bytes })
+        });
+        configs.collect()
+    }
+
+    /// Also gives what to remember from now on.
+    fn to_pool(&self, fabric: Arc<Fabric>, embedded: Option<Arc<Embedded>>, before: &Remembered) -> (Pool, Remembered) {
+        let (mut pool, mut now) =
+            (Pool { embedded, fabric, access: Vec::new(), given: self.given.clone() }, Remembered::default());
+        for disk in pool.disks() {
+            let candidate = self.candidates.iter().find(|candidate| candidate.option.path == Path::new(&disk.name));
+            let opened =
+                candidate.map(|found| found.opened.as_ref().map(|disk| disk.mode()).map_err(io::Error::to_string));
+            let option = match (&disk.state, candidate) {
+                (DiskState::Healthy, Some(Candidate { option, .. })) => Some(DiskOption {
+                    path: option.path.strip_prefix(self.data).unwrap_or(&option.path).to_owned(),
+                    ..*option
+                }),
+                _ => before.0.iter().find(|(id, _)| *id == disk.id).map(|(_, option)| option.clone()),
+            };
+            now.0.extend(option.map(|option| (disk.id, option)));
+            pool.access.extend(opened.map(|opened| (disk.id, opened)));
+        }
+        (pool, now)
     }
 
     fn find_coordinator(&self) -> Result<Arc<Embedded>, Error> {

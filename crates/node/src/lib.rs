@@ -4,11 +4,13 @@
 
 mod catalogue;
 mod check;
+mod cluster;
 mod directory;
 mod disks;
 mod error;
 mod limits;
 mod listen;
+mod membership;
 mod mounting;
 mod nfs;
 mod node;
@@ -19,6 +21,7 @@ mod supervisor;
 
 pub use catalogue::Catalogue;
 pub use check::{CheckReport, check};
+pub use cluster::{ClusterAccess, ClusterOptions};
 pub use directory::{DataDirectory, SOCKET_NAME, TOKEN_NAME};
 pub use disks::DiskOption;
 pub use error::Error;
@@ -29,3 +32,5 @@ pub use node::{Node, Options};
 pub use share::{ShareChange, ShareInfo, ShareName};
 pub use status::{DiskInfo, Service, Status};
 pub use weft_disk::IoMode;
+pub use weft_etcd::Options as EtcdOptions;
+pub use weft_transport::{ClusterKey, PORT as PEER_PORT};

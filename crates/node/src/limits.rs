@@ -34,7 +34,7 @@ const RETRIES_BYTES_MAX: u64 = 256 << 20;
 /// How often the resident size is compared with `--memory`.
 const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
 /// How soon a share that has failed, or whose turn has come, is noticed when nothing else changes.
-pub const SUPERVISION_INTERVAL: Duration = Duration::from_millis(200);
+pub const SUPERVISION_INTERVAL: Duration = Duration::from_millis(100);
 /// A command waits this long for a share's owner.
 pub const SHARE_CHANGE_PATIENCE: Duration = Duration::from_secs(15);
 /// A node that stops waits this long for others to take its shares.
@@ -44,6 +44,8 @@ pub const REOPEN_PAUSE_MIN: Duration = Duration::from_millis(250);
 pub const REOPEN_PAUSE_MAX: Duration = Duration::from_secs(16);
 /// For a small request to a share, since administration must go on while its disks hang or are full.
 pub const SHARE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Between attempts to reach an etcd that is not up yet.
+pub const ETCD_RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// An accept that failed for want of descriptors or memory would fail again at once.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A killed node holds its locks until the kernel has finished its I/O, which may be after the next has started.

@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
+use weft_runtime::Core;
 
 use crate::directory::outwait_predecessor;
 use crate::limits::ACCEPT_PAUSE;
@@ -125,6 +127,34 @@ impl fmt::Display for BindError {
             ErrorKind::PermissionDenied => write!(formatter, "only root may use that port"),
             ErrorKind::AddrNotAvailable => write!(formatter, "this machine has no such address"),
             _ => write!(formatter, "{}", self.error),
+        }
+    }
+}
+
+/// Each connection holds a clone of its core's entry, so the reference count is that core's load.
+#[derive(Clone)]
+pub(crate) struct Cores(Arc<[Arc<Core>]>);
+
+impl Cores {
+    pub fn new(cores: &[Core]) -> Self {
+        Self(cores.iter().cloned().map(Arc::new).collect())
+    }
+
+    /// Has the least loaded core serve each connection.
+    pub async fn spread<F: Future<Output = ()> + 'static>(
+        self,
+        listener: tokio::net::TcpListener,
+        serve: impl Fn(TcpStream) -> F + Clone + Send + 'static,
+    ) {
+        loop {
+            let stream = accept(async || listener.accept().await?.0.into_std()).await;
+            // From the last, since the first core also has the background work.
+            let core = self.0.iter().rev().min_by_key(|core| Arc::strong_count(core)).expect("a node has a core");
+            let (serve, load) = (serve.clone(), core.clone());
+            core.spawn(move || async move {
+                serve(stream).await;
+                drop(load);
+            });
         }
     }
 }

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-use weft_fs::Shares;
+
 use weft_nfs::{Limits, PORTMAP_PORT, Port, Registration, RegistrationError, Rpcbind, Server};
 use weft_runtime::Core;
 
-use crate::listen::BindError;
-use crate::{Error, Options, Service, Sockets, accept};
+use crate::cluster::Cluster;
+use crate::listen::{BindError, Cores};
+use crate::{Catalogue, Error, Options, Service, Sockets};
 
 pub struct NfsSockets {
     nfs: Sockets,
@@ -30,14 +31,17 @@ impl NfsSockets {
         };
         Ok(Self { nfs, portmap })
     }
+
+    pub fn service(&self) -> Service {
+        self.nfs.service()
+    }
 }
 
 pub struct Nfs {
     pub service: Service,
     pub portmap: Service,
     server: Arc<Server>,
-    /// Each connection holds a clone of its core's entry, so the reference count is that core's load.
-    cores: Arc<[Arc<Core>]>,
+    cores: Cores,
     listening: Mutex<JoinSet<()>>,
     registrations: Mutex<Vec<Registration>>,
 }
@@ -46,7 +50,8 @@ impl Nfs {
     /// The listeners run on the calling core.
     pub async fn start(
         sockets: NfsSockets,
-        shares: Arc<Shares>,
+        catalogue: &Arc<Catalogue>,
+        cluster: Option<&Cluster>,
         memory_bytes: u64,
         cores: &[Core],
     ) -> Result<Self, Error> {
@@ -54,11 +59,14 @@ impl Nfs {
         let mut nfs = Self {
             service: sockets.nfs.service(),
             portmap: Service::off("--portmap-port is off"),
-            server: Server::new(shares, Limits::for_memory(memory_bytes)),
-            cores: cores.iter().cloned().map(Arc::new).collect(),
+            server: Server::new(catalogue.shares.clone(), Limits::for_memory(memory_bytes)),
+            cores: Cores::new(cores),
             listening: Mutex::default(),
             registrations: Mutex::default(),
         };
+        if let Some(cluster) = cluster {
+            nfs.server.join(cluster.peers.clone(), catalogue.clone());
+        }
         nfs.listen(sockets.nfs, |_| Port::Nfs).map_err(Error::cannot("listen for NFS"))?;
         match sockets.portmap {
             None => {}
@@ -97,12 +105,11 @@ impl Nfs {
         let mut listening = self.listening.lock();
         for listener in sockets.tcp {
             let role = role(listener.local_addr()?);
-            listening.spawn_local(spread(
-                TcpListener::from_std(listener)?,
-                role,
-                self.server.clone(),
-                self.cores.clone(),
-            ));
+            let server = self.server.clone();
+            listening.spawn_local(self.cores.clone().spread(TcpListener::from_std(listener)?, move |stream| {
+                let server = server.clone();
+                async move { server.serve_connection(stream, role).await }
+            }));
         }
         for socket in sockets.udp {
             let (server, address) = (self.server.clone(), socket.local_addr()?);
@@ -125,18 +132,5 @@ impl Nfs {
             }
         }
         self.server.stop().await;
-    }
-}
-
-async fn spread(listener: TcpListener, role: Port, server: Arc<Server>, cores: Arc<[Arc<Core>]>) {
-    loop {
-        let stream = accept(async || listener.accept().await?.0.into_std()).await;
-        // From the last, since the first core also has the background work.
-        let core = cores.iter().rev().min_by_key(|core| Arc::strong_count(core)).expect("a node has a core");
-        let (server, load) = (server.clone(), core.clone());
-        core.spawn(move || async move {
-            server.serve_connection(stream, role).await;
-            drop(load);
-        });
     }
 }

@@ -4,15 +4,19 @@ use std::net::IpAddr;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
 use ipnet::IpNet;
+use weft_coordinator::Coordinator;
 use weft_disk::IoMode;
 use weft_fabric::{Access, Copies};
-use weft_runtime::Core;
+use weft_runtime::{Core, RealWorld};
 
 use crate::catalogue::{Catalogue, Slot};
+use crate::cluster::{Cluster, ClusterOptions, keep_alive};
 use crate::limits::{Memory, SHARE_TIMEOUT, watch_memory};
+use crate::listen::Cores;
 use crate::mounting::reachable;
 use crate::nfs::{Nfs, NfsSockets};
 use crate::share::Stage;
@@ -29,6 +33,8 @@ pub struct Options {
     pub listen: Vec<IpAddr>,
     pub nfs_port: u16,
     pub portmap_port: Port,
+    pub scrub_interval: Duration,
+    pub cluster: Option<ClusterOptions>,
 }
 
 pub struct Node {
@@ -36,6 +42,8 @@ pub struct Node {
     catalogue: Arc<Catalogue>,
     storage: Storage,
     nfs: Nfs,
+    /// With the thread that renews its lease.
+    cluster: Option<(Cluster, Core)>,
     memory_bytes: u64,
 }
 
@@ -48,9 +56,21 @@ impl Node {
         let count = thread::available_parallelism().map_or(1, NonZero::get);
         let cores = (0..count).map(|index| Core::start(format!("core-{index}"))).collect::<Result<Vec<_>, _>>();
         let cores = cores.map_err(Error::cannot("start a thread"))?;
-        let (Options { disks, io_mode, memory_bytes, .. }, all) = (options, cores.clone());
+        let (Options { disks, io_mode, memory_bytes, scrub_interval, cluster, .. }, all) = (options, cores.clone());
         let started = cores[0].run(move || async move {
-            let storage = Storage::open(directory, &disks, io_mode, memory, Access::ReadWrite).await?;
+            let (world, clients) = (Arc::new(RealWorld::default()), sockets.service());
+            let cluster = match cluster {
+                Some(cluster) => {
+                    Some(Cluster::join(cluster, &*world, directory.path(), &clients, Cores::new(&all)).await?)
+                }
+                None => None,
+            };
+            let access = Access::ReadWrite;
+            let options = cluster.as_ref().map_or(weft_fabric::Options::new(access), |it| it.fabric_options(access));
+            let options = weft_fabric::Options { scrub_interval, ..options };
+            let etcd = cluster.as_ref().map(|cluster| cluster.etcd.clone() as Arc<dyn Coordinator>);
+            let storage = Storage::open(world, directory, &disks, io_mode, memory, options, etcd).await?;
+            let lease = cluster.as_ref().map(|_| keep_alive(&storage.pool.fabric, &all)).transpose()?;
             disk_warnings(&disk_infos(&storage.pool)).for_each(|warning| tracing::warn!("{warning}"));
             tokio::task::spawn_local(watch_memory(Arc::downgrade(&storage.engine), memory_bytes));
             let catalogue = Catalogue::open(
@@ -61,8 +81,8 @@ impl Node {
                 memory.shares_opening(),
             )
             .await?;
-            let nfs = Nfs::start(sockets, catalogue.shares.clone(), memory.nfs_bytes, &all).await?;
-            Ok(Arc::new(Self { cores: all, catalogue, storage, nfs, memory_bytes }))
+            let nfs = Nfs::start(sockets, &catalogue, cluster.as_ref(), memory.nfs_bytes, &all).await?;
+            Ok(Arc::new(Self { cores: all, catalogue, storage, nfs, cluster: cluster.zip(lease), memory_bytes }))
         });
         started.await
     }
@@ -70,10 +90,23 @@ impl Node {
     /// Answers the requests in progress, then leaves nothing for the next start to replay.
     pub async fn stop(self: &Arc<Self>) {
         self.run(async |node| {
+            node.catalogue.hand_over_all().await;
             node.nfs.stop().await;
             node.catalogue.stop().await;
         })
         .await;
+    }
+
+    /// Ends if the node can no longer take part in its cluster, with the reason.
+    pub async fn halted(&self) -> Error {
+        let fabric = &self.storage.pool.fabric;
+        loop {
+            let changed = fabric.changed();
+            if let Some(reason) = fabric.halted() {
+                return Error::Failed(reason.into());
+            }
+            changed.await;
+        }
     }
 
     pub async fn status(self: &Arc<Self>) -> Status {
@@ -154,10 +187,13 @@ impl Node {
         let (shares, disks, mut health, space) =
             (self.share_infos().await, disk_infos(pool), pool.fabric.health().await, engine.space());
         let mut warnings: Vec<_> = disk_warnings(&disks).chain(health_warnings(&health)).collect();
-        let coordinator = pool.coordinator.condition().await;
-        let is_coordinator_exposed = coordinator.devices <= health.failures_survived;
-        health.failures_survived = health.failures_survived.min(coordinator.devices.saturating_sub(1));
-        warnings.extend(coordinator.warnings);
+        let mut is_coordinator_exposed = false;
+        if let Some(embedded) = &pool.embedded {
+            let coordinator = embedded.condition().await;
+            is_coordinator_exposed = coordinator.devices <= health.failures_survived;
+            health.failures_survived = health.failures_survived.min(coordinator.devices.saturating_sub(1));
+            warnings.extend(coordinator.warnings);
+        }
         if is_nearly_full(space) {
             warnings.push("the pool is more than 90% full; delete files, or add a disk with --disk".into());
         } else {
@@ -191,6 +227,7 @@ impl Node {
             shares,
             nfs: self.nfs.service.clone(),
             portmap: self.nfs.portmap.clone(),
+            peers: self.cluster.as_ref().map(|(cluster, _)| cluster.service.clone()),
         }
     }
 }

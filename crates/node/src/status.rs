@@ -41,6 +41,8 @@ pub struct Status {
     pub shares: Vec<ShareInfo>,
     pub nfs: Service,
     pub portmap: Service,
+    /// `None` on a node that is in no cluster.
+    pub peers: Option<Service>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

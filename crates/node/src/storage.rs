@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use weft_coordinator::Coordinator;
 use weft_disk::IoMode;
-use weft_fabric::Access;
-use weft_runtime::{RealWorld, World};
+use weft_fabric::Options;
+use weft_runtime::World;
 use weft_shard::{Config, Engine};
 
 use crate::disks::{Pool, open_pool};
@@ -23,15 +24,17 @@ pub struct Storage {
 impl Storage {
     /// Blocks its core at times, so it comes before anything is served.
     pub async fn open(
+        world: Arc<dyn World>,
         directory: DataDirectory,
         disks: &[DiskOption],
         mode: IoMode,
         memory: Memory,
-        access: Access,
+        options: Options,
+        etcd: Option<Arc<dyn Coordinator>>,
     ) -> Result<Self, Error> {
         raise_open_files();
-        let world: Arc<dyn World> = Arc::new(RealWorld::default());
-        let pool = open_pool(&world, directory.path(), disks, mode, access).await?;
+
+        let pool = open_pool(&world, directory.path(), disks, mode, options, etcd).await?;
         let engine = Engine::start(world.clone(), pool.fabric.clone(), Config::for_memory(memory.engine_bytes));
         Ok(Self { world, pool, engine, directory })
     }

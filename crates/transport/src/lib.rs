@@ -28,6 +28,7 @@ use futures_util::future::LocalBoxFuture;
 pub use key::{ClusterKey, KeyError};
 pub use peers::Peers;
 
+pub const PORT: u16 = 9441;
 pub const HEAD_BYTES_MAX: usize = 4 << 20;
 /// Above the largest append.
 pub const BODY_BYTES_MAX: usize = 64 << 20;

@@ -3,12 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 use weft_node::{DiskOption, IoMode, Port, ShareChange, ShareName, default_memory_bytes, parse_size};
+
+use crate::cluster_arguments::{Member, duration};
 
 const SIZES: &str = "In sizes, 10G and 10GB are powers of 1000, and 10GiB is a power of 1024.";
 
@@ -34,7 +37,7 @@ pub fn default_data() -> Option<PathBuf> {
 pub enum Command {
     /// Run a node until Ctrl-C or SIGTERM
     #[command(after_help = SIZES)]
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Show what the data survives, and the node's disks, shares and ports
     Status(Format),
     /// Create, list, show, change and delete shares
@@ -47,8 +50,17 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Prepare a cluster
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
     /// Measure any NFS server
     Bench(weft_bench::Args),
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// Write a new secret key, of which every node of a cluster needs a copy
+    Keygen { file: PathBuf },
 }
 
 #[derive(Args, Clone, Copy)]
@@ -74,6 +86,11 @@ pub struct Serve {
     /// The admin API's port on loopback, or off
     #[arg(long, value_name = "PORT", default_value = "9440")]
     pub api_port: Port,
+    /// How often all stored data is read and verified
+    #[arg(long, value_name = "TIME", default_value = "7days", value_parser = duration)]
+    pub scrub_every: Duration,
+    #[command(flatten)]
+    pub cluster: Member,
 }
 
 #[derive(Args)]
@@ -192,7 +209,7 @@ fn unless<T>(words: &[&str], text: &str, parse: impl FnOnce(&str) -> Result<T>) 
     (!words.contains(&&*text.trim().to_lowercase())).then(|| parse(text.trim())).transpose()
 }
 
-fn address(text: &str) -> Result<IpAddr> {
+pub fn address(text: &str) -> Result<IpAddr> {
     if text.trim().eq_ignore_ascii_case("localhost") {
         return Ok(Ipv4Addr::LOCALHOST.into());
     }

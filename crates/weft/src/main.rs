@@ -2,6 +2,8 @@
 
 mod arguments;
 mod check;
+mod cluster;
+mod cluster_arguments;
 mod serve;
 mod share;
 mod text;
@@ -37,10 +39,11 @@ fn main() -> ExitCode {
 fn run(Arguments { data, command, .. }: Arguments) -> Result<()> {
     let data = data.or_else(arguments::default_data).context("there is no home directory; give --data");
     match command {
-        Command::Serve(serve) => block_on(serve::run(&data?, serve))?,
+        Command::Serve(serve) => block_on(serve::run(&data?, *serve))?,
         Command::Status(format) => format.print(&block_on(Client::new(data?).status())??, text::status),
         Command::Share(command) => block_on(share::run(&data?, command))?,
         Command::Check { storage, format } => block_on(check::run(&data?, storage, format))?,
+        Command::Cluster(command) => cluster::run(command),
         Command::Bench(bench) => weft_bench::run(bench),
     }
 }

@@ -27,6 +27,8 @@ pub async fn run(data: &Path, serve: Serve) -> Result<()> {
         listen: serve.listen,
         nfs_port: serve.nfs_port,
         portmap_port: serve.portmap_port,
+        scrub_interval: serve.scrub_every,
+        cluster: serve.cluster.resolve()?,
     };
     // Ending in the middle of a start or a stop is as safe as a crash, and the only way out if a disk hangs.
     let node = tokio::select! {
@@ -40,7 +42,10 @@ pub async fn run(data: &Path, serve: Serve) -> Result<()> {
         tracing::warn!("{error:#}");
     }
 
-    stop_signal().await;
+    tokio::select! {
+        () = stop_signal() => {}
+        reason = node.halted() => return Err(reason.into()),
+    }
     drop(api);
     tokio::select! {
         () = node.stop() => print("Weft has stopped."),

@@ -3,8 +3,13 @@
 packages=(nfs-ganesha nfs-ganesha-vfs rpcbind libnfs-utils)
 
 start() {
-    export NFS_URL=nfs://127.0.0.1/export
     mkdir -m 777 "$PEER_DIR/data"
+    ganesha "Path = $PEER_DIR/data; FSAL { Name = VFS; }"
+}
+
+# ganesha EXPORT_SETTINGS [MORE_BLOCKS]: also the front end of gluster and cephfs.
+ganesha() {
+    export NFS_URL=nfs://127.0.0.1/export
     private /var/lib/nfs
     mkdir -p /run/ganesha /run/rpcbind /var/lib/nfs/ganesha
     cat >"$PEER_DIR/ganesha.conf" <<END
@@ -17,8 +22,9 @@ NFS_KRB5 { Active_krb5 = false; }
 EXPORT {
     Export_Id = 1; Pseudo = /export; Protocols = 3, 4; Transports = TCP;
     Access_Type = RW; Squash = No_Root_Squash; SecType = sys;
-    Path = $PEER_DIR/data; FSAL { Name = VFS; }
+    $1
 }
+${2:-}
 END
     daemon rpcbind -f
     await rpcinfo -p 127.0.0.1

@@ -2,6 +2,7 @@
 //!
 //! Every run of every server is a [`Trial`]: fresh namespaces, a fresh folder and a fresh server process.
 
+mod cluster;
 mod server;
 mod table;
 mod trial;
@@ -24,6 +25,20 @@ const CLIENT_CORE: &str = "1";
 
 /// A case: its name, what it runs, and what its samples are held against.
 struct Case(&'static str, Scenario, &'static [Row]);
+
+/// Through another node, a case keeps a third of its rate.
+macro_rules! replicated {
+    ($profile:literal, $ratio:literal) => {
+        Case(
+            concat!("cluster-", $profile),
+            Scenario::Replicated,
+            &[
+                Row::against_clusters(concat!("cluster-", $profile), $ratio),
+                Row::against(concat!("cluster-", $profile, ", forwarded"), concat!("cluster-", $profile), 1.0 / 3.0),
+            ],
+        )
+    };
+}
 
 const CASES: &[Case] = &[
     Case("write-1m", Scenario::Cached, &[Row::against_ganesha("write-1m", 1.3)]),
@@ -62,12 +77,32 @@ const CASES: &[Case] = &[
         Scenario::Restart,
         &[Row::within_seconds("restart, small writes", 2.0), Row::within_seconds("restart, large writes", 2.0)],
     ),
+    replicated!("write-1m", 2.0),
+    replicated!("read-1m", 3.0),
+    replicated!("read-4k-q1", 2.0),
+    replicated!("read-4k", 10.0),
+    replicated!("getattr", 2.5),
+    replicated!("sync-write-4k-q1", 2.0),
+    replicated!("sync-write-4k", 15.0),
+    replicated!("mixed-8k", 12.0),
+    replicated!("small-files", 10.0),
+    Case("two-copies", Scenario::TwoCopies, &[Row::seconds("two-copies")]),
+    Case("dead-replica", Scenario::Failover, &[Row::within_seconds("dead-replica", 1.0)]),
+    Case("frozen-replica", Scenario::Failover, &[Row::within_seconds("frozen-replica", 1.0)]),
+    Case("dead-owner", Scenario::Failover, &[Row::within_seconds("dead-owner", 3.0)]),
+    Case("frozen-owner", Scenario::Failover, &[Row::within_seconds("frozen-owner", 3.0)]),
+    Case("handover", Scenario::Failover, &[Row::seconds("handover")]),
+    Case("saturated", Scenario::Saturated, &[Row::seconds("saturated")]),
 ];
+
+/// Names for several cases at once.
+const GROUPS: [(&str, Scenario); 3] =
+    [("cached", Scenario::Cached), ("cluster", Scenario::Replicated), ("failover", Scenario::Failover)];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to measure; `cached` is the first nine [default: cached]
-    #[arg(value_parser = PossibleValuesParser::new(CASES.iter().map(|case| case.0).chain(["cached", "all"])))]
+    /// What to measure; `cached`, `cluster` and `failover` are groups [default: cached]
+    #[arg(value_parser = PossibleValuesParser::new(CASES.iter().map(|case| case.0).chain(GROUPS.map(|group| group.0)).chain(["all"])))]
     cases: Vec<String>,
     /// Run one server only
     #[arg(long)]
@@ -94,6 +129,9 @@ struct Settings {
     /// Size of the pool in the full-pool case
     #[arg(long, default_value_t = 4096)]
     pool_mib: u64,
+    /// Length of the saturated case
+    #[arg(long, default_value_t = 10)]
+    minutes: u32,
     /// Record the server's core with perf into FILE while timing; the last timed step's profile remains
     #[arg(long, value_name = "FILE")]
     perf: Option<PathBuf>,
@@ -104,16 +142,19 @@ struct Settings {
 
 pub fn run(args: &Args) -> Result<()> {
     ensure!(is_root()?, "each server runs in namespaces of its own: run this as root");
-    install_packages(if args.settings.perf.is_some() { "fio linux-perf" } else { "fio" })?;
+    install_packages("etcd-client etcd-server fio")?;
+    if args.settings.perf.is_some() {
+        install_packages("linux-perf")?;
+    }
     let mut settings = args.settings.clone();
     if settings.weft.is_none() {
         cargo("build --release --package weft").run()?;
         settings.weft = Some(target_directory()?.join("release/weft"));
     }
 
-    let named = |name: &str| args.cases.iter().any(|case| case == name);
-    let cached = args.cases.is_empty() || named("cached");
-    let chosen = |case: &&Case| named("all") || named(case.0) || (cached && case.1 == Scenario::Cached);
+    let named = |name: &str| args.cases.iter().any(|case| case == name) || (args.cases.is_empty() && name == "cached");
+    let is_in_group = |case: &Case| GROUPS.iter().any(|&(name, scenario)| named(name) && scenario == case.1);
+    let chosen = |case: &&Case| named("all") || named(case.0) || is_in_group(case);
     let mut samples = table::Samples::new();
     for Case(name, scenario, _) in CASES.iter().filter(chosen) {
         for _ in 0..args.runs {
@@ -135,7 +176,8 @@ pub fn run(args: &Args) -> Result<()> {
 fn isolate(trial: &Trial, args: &Args) -> Result<BTreeMap<String, Sample>> {
     let directory = args.directory.clone().unwrap_or(target_directory()?.join("tmp"));
     let mut peer = command("tests/tools/peer");
-    peer.arg(if trial.kind == Kind::Weft { "none" } else { "ganesha" }).arg(&directory);
+    peer.arg(if trial.kind == Kind::Weft { "none".into() } else { format!("{:?}", trial.kind).to_lowercase() })
+        .arg(&directory);
     peer.args(["--", "taskset", "-c", CLIENT_CORE]).arg(std::env::current_exe()?);
     peer.args(["trial", &serde_json::to_string(trial)?]).env("SERVER_CPUS", SERVER_CORE);
     if trial.scenario == Scenario::Uncached {

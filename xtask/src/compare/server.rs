@@ -1,4 +1,4 @@
-//! The server of a trial: a Weft node that the trial starts and stops, or the Ganesha that `peer` has started.
+//! The server of a trial: a Weft node that the trial starts and stops, or the peer that `peer` has started.
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -22,6 +22,8 @@ const BUSY_SECONDS_MAX: u32 = 600;
 pub enum Kind {
     Weft,
     Ganesha,
+    Gluster,
+    Cephfs,
 }
 
 /// Where `weft bench` sends its load, and which process it watches.
@@ -31,7 +33,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn ganesha() -> Result<Self> {
+    pub fn peer() -> Result<Self> {
         Ok(Self { url: env::var("NFS_URL")?, pid: env::var("SERVER_PID")?.parse()? })
     }
 }
@@ -45,31 +47,48 @@ pub fn folder() -> Result<PathBuf> {
 pub struct Node {
     serve: Command,
     process: Child,
-    data: PathBuf,
+    pub data: PathBuf,
+    ip: String,
 }
 
 impl Node {
     pub fn start(weft: &Path, memory_mib: u64, pool_mib: Option<u64>) -> Result<Self> {
-        let data = folder()?.join("node");
-        let mut serve = command(&format!("taskset -c {SERVER_CORE}"));
-        serve.arg(weft).args(["serve", "--memory", &format!("{memory_mib}MiB"), "--data"]).arg(&data);
+        Self::start_at("127.0.0.1", weft, memory_mib, pool_mib, command(&format!("taskset -c {SERVER_CORE}")), &[])
+    }
+
+    /// `serve` is the command that runs the program, and `more` follows its usual arguments.
+    pub fn start_at(
+        ip: &str,
+        weft: &Path,
+        memory_mib: u64,
+        pool_mib: Option<u64>,
+        mut serve: Command,
+        more: &[String],
+    ) -> Result<Self> {
+        let data = folder()?.join(ip);
+        serve.arg(weft).args(["serve", "--listen", ip, "--memory", &format!("{memory_mib}MiB")]).args(more);
+        serve.arg("--data").arg(&data);
         if let Some(size) = pool_mib {
             fs::create_dir_all(data.join("pool"))?;
             serve.arg("--disk").arg(format!("{}/pool,size={size}MiB", data.display()));
         }
         let process = launch(&mut serve)?;
-        Ok(Self { serve, process, data })
+        Ok(Self { serve, process, data, ip: ip.to_owned() })
     }
 
     pub fn endpoint(&self) -> Endpoint {
-        Endpoint { url: "nfs://127.0.0.1/default".to_owned(), pid: self.process.id() }
+        Endpoint { url: format!("nfs://{}/default", self.ip), pid: self.process.id() }
     }
 
     pub fn restart(&mut self) -> Result<()> {
-        command(&format!("kill -TERM {}", self.process.id())).run()?;
+        self.signal("TERM")?;
         let status = self.process.wait()?;
         ensure!(status.success(), "the node did not stop cleanly ({status})");
         self.start_again()
+    }
+
+    pub fn signal(&self, name: &str) -> Result<()> {
+        command(&format!("kill -{name} {}", self.process.id())).run()
     }
 
     pub fn kill(&mut self) -> Result<()> {

@@ -2,6 +2,7 @@
 //! memory, which is the worst of any run.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::server::Kind;
 use super::trial::{Sample, Usage};
@@ -33,22 +34,31 @@ pub struct Row {
 }
 
 enum Target {
-    /// At least this multiple of another sample's rate.
-    Ratio(f64, Kind, &'static str),
-    Seconds(f64),
+    /// At least this multiple of the best rate among these servers' samples.
+    Ratio(f64, &'static [Kind], &'static str),
+    Seconds(Option<f64>),
 }
 
 impl Row {
     pub const fn against_ganesha(label: &'static str, ratio: f64) -> Self {
-        Self { label, target: Target::Ratio(ratio, Kind::Ganesha, label), p99_milliseconds_max: None }
+        Self { label, target: Target::Ratio(ratio, &[Kind::Ganesha], label), p99_milliseconds_max: None }
+    }
+
+    pub const fn against_clusters(label: &'static str, ratio: f64) -> Self {
+        Self { label, target: Target::Ratio(ratio, &[Kind::Gluster, Kind::Cephfs], label), p99_milliseconds_max: None }
+    }
+
+    /// A time without a target.
+    pub const fn seconds(label: &'static str) -> Self {
+        Self { label, target: Target::Seconds(None), p99_milliseconds_max: None }
     }
 
     pub const fn against(label: &'static str, baseline: &'static str, ratio: f64) -> Self {
-        Self { label, target: Target::Ratio(ratio, Kind::Weft, baseline), p99_milliseconds_max: None }
+        Self { label, target: Target::Ratio(ratio, &[Kind::Weft], baseline), p99_milliseconds_max: None }
     }
 
     pub const fn within_seconds(label: &'static str, seconds: f64) -> Self {
-        Self { label, target: Target::Seconds(seconds), p99_milliseconds_max: None }
+        Self { label, target: Target::Seconds(Some(seconds)), p99_milliseconds_max: None }
     }
 
     pub const fn with_p99_under(self, milliseconds: f64) -> Self {
@@ -61,12 +71,24 @@ impl Row {
         let (own, peak) = (median(own_runs), cell(peak_memory(own_runs), |percent| format!("{percent}%")));
         let peak = judged(peak, peak_memory(own_runs).map(|percent| percent <= RESIDENT_PERCENT_MAX));
         let (ratio_min, kind, label) = match self.target {
-            Target::Ratio(ratio, kind, label) => (ratio, kind, label),
+            Target::Ratio(ratio, kinds, label) => {
+                let rate = |&kind: &Kind| median(runs(kind, label)).map_or(0.0, Sample::rate);
+                (
+                    ratio,
+                    kinds
+                        .iter()
+                        .copied()
+                        .max_by(|left, right| rate(left).total_cmp(&rate(right)))
+                        .unwrap_or(Kind::Weft),
+                    label,
+                )
+            }
             Target::Seconds(limit) => {
                 let mut cells = <[String; _]>::default();
                 cells[0] = self.label.to_owned();
-                cells[1] = cell(own, |own| format!("{:.2} s", own.seconds));
-                cells[5] = judged(format!("{limit} s"), own.map(|own| own.seconds <= limit));
+                cells[1] = cell(own, |own| format!("{:.2?}", Duration::from_secs_f64(own.seconds)));
+                cells[5] = cell(limit, |limit| judged(format!("{limit} s"), own.map(|own| own.seconds <= limit)));
+                cells[12] = cell(own, |own| own.note.clone());
                 cells[11] = peak;
                 return cells;
             }

@@ -31,12 +31,18 @@ pub enum Scenario {
     FullPool,
     ManyFiles,
     Restart,
+    /// The profile that the case is named after, with three copies.
+    Replicated,
+    TwoCopies,
+    Failover,
+    Saturated,
 }
 
 impl Scenario {
     pub fn servers(self) -> &'static [Kind] {
         match self {
             Self::Cached | Self::Uncached => &[Kind::Ganesha, Kind::Weft],
+            Self::Replicated => &[Kind::Gluster, Kind::Cephfs, Kind::Weft],
             _ => &[Kind::Weft],
         }
     }
@@ -52,14 +58,14 @@ impl Scenario {
 
 /// The parts of `weft bench --json` that a comparison uses.
 #[derive(Deserialize)]
-struct Report {
+pub(super) struct Report {
     total_bytes: u64,
     free_bytes: u64,
     results: Vec<Sample>,
 }
 
 impl Report {
-    fn sample(mut self) -> Result<Sample> {
+    pub fn sample(mut self) -> Result<Sample> {
         self.results.pop().context("the benchmark reported nothing")
     }
 }
@@ -93,6 +99,12 @@ impl Sample {
     pub fn rate(&self) -> f64 {
         self.operations as f64 / self.seconds
     }
+
+    /// For a row that is about one of its latencies instead of its rate.
+    pub fn latency(self, which: &str) -> Result<Self> {
+        let seconds = self.latency_microseconds.get(which).context("the benchmark gave no such latency")? / 1e6;
+        Ok(Self { operations: 1, seconds, ..self })
+    }
 }
 
 impl fmt::Display for Sample {
@@ -109,11 +121,12 @@ pub(super) struct Trial {
     pub settings: Settings,
 }
 
-type Labelled = Vec<(String, Sample)>;
+pub(super) type Labelled = Vec<(String, Sample)>;
 
 impl Trial {
     pub fn run(&self) -> Result<BTreeMap<String, Sample>> {
         let memory_mib = self.scenario.memory_mib();
+        let profile = self.case.trim_start_matches("cluster-");
         let samples = match self.scenario {
             Scenario::Cached => self.single(&self.case),
             Scenario::Uncached => self.single(&format!("read-4k --size {}MiB", 8 * memory_mib)),
@@ -121,6 +134,11 @@ impl Trial {
             Scenario::FullPool => self.full_pool(),
             Scenario::ManyFiles => self.many_files(),
             Scenario::Restart => self.restart(),
+            Scenario::Replicated if self.kind == Kind::Weft => self.replicated(profile),
+            Scenario::Replicated => self.single(profile),
+            Scenario::TwoCopies => self.two_copies(),
+            Scenario::Failover => self.failover(),
+            Scenario::Saturated => self.saturated(),
         }?;
         let limited = |(label, sample)| (label, Sample { memory_limit_bytes: memory_mib * MIB, ..sample });
         Ok(samples.into_iter().map(limited).collect())
@@ -128,7 +146,7 @@ impl Trial {
 
     fn single(&self, arguments: &str) -> Result<Labelled> {
         let node = (self.kind == Kind::Weft).then(|| self.node(None)).transpose()?;
-        let endpoint = node.as_ref().map_or_else(Endpoint::ganesha, |node| Ok(node.endpoint()))?;
+        let endpoint = node.as_ref().map_or_else(Endpoint::peer, |node| Ok(node.endpoint()))?;
         Ok(vec![(self.case.clone(), self.timed(&endpoint, arguments)?)])
     }
 
@@ -213,7 +231,7 @@ impl Trial {
         Ok(Sample { seconds: start.elapsed().as_secs_f64(), ..sample })
     }
 
-    fn weft(&self) -> Result<&Path> {
+    pub fn weft(&self) -> Result<&Path> {
         self.settings.weft.as_deref().context("a trial is given its program")
     }
 
@@ -228,11 +246,11 @@ impl Trial {
         Ok(bench)
     }
 
-    fn timed(&self, endpoint: &Endpoint, arguments: &str) -> Result<Sample> {
+    pub fn timed(&self, endpoint: &Endpoint, arguments: &str) -> Result<Sample> {
         self.bench(endpoint, &format!("{arguments} --seconds {}", self.settings.seconds))?.sample()
     }
 
-    fn bench(&self, endpoint: &Endpoint, arguments: &str) -> Result<Report> {
+    pub fn bench(&self, endpoint: &Endpoint, arguments: &str) -> Result<Report> {
         let mut bench = self.command(endpoint, arguments)?.stderr(Stdio::piped()).spawn()?;
         let (mut perf, mut messages) = (None, String::new());
         for line in BufReader::new(bench.stderr.take().context("the errors are piped")?).lines() {
