@@ -6,7 +6,6 @@ use anyhow::{Context, ensure};
 use weft_fs::{Caller, CreateMode, Error, Fs, Kind, NewAttributes, Page, Request, Special};
 
 use crate::model::{Action, BLOCK_BYTES, NEW_MODE, Node, Path, Tree, name, name_number};
-use crate::workload::NEAR_BYTES;
 
 pub(crate) fn root() -> Caller {
     Caller::new(0, 0)
@@ -83,6 +82,7 @@ impl Call {
 pub(crate) async fn observe(
     fs: &Fs,
     top: u64,
+    near_bytes: u64,
     candidates: &[&Tree],
     mut on_damage: impl FnMut(Error) -> Result<(), Error>,
 ) -> anyhow::Result<Tree> {
@@ -99,7 +99,7 @@ pub(crate) async fn observe(
                 Kind::Symlink => node.write(0, &fs.readlink(inode).await?.1),
                 Kind::File => {
                     let mut blocks: BTreeSet<_> =
-                        (0..attributes.size_bytes.min(NEAR_BYTES).div_ceil(BLOCK_BYTES)).collect();
+                        (0..attributes.size_bytes.min(near_bytes).div_ceil(BLOCK_BYTES)).collect();
                     blocks.extend(
                         candidates.iter().filter_map(|tree| tree.node(&path)).flat_map(|node| node.blocks.keys()),
                     );

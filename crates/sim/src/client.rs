@@ -25,6 +25,10 @@ pub(crate) struct Client {
     earlier: Vec<Tree>,
     unanswered: Option<Unanswered>,
     pub tally: Tally,
+    /// Most of a file lies below this.
+    pub near_bytes: u64,
+    /// Others may take even the room that is kept for deleting.
+    pub may_lose_reserve: bool,
 }
 
 struct Unanswered {
@@ -44,6 +48,8 @@ impl Client {
             earlier: Vec::new(),
             unanswered: None,
             tally: Tally::default(),
+            near_bytes: workload::NEAR_BYTES,
+            may_lose_reserve: false,
         }
     }
 
@@ -63,12 +69,12 @@ impl Client {
     pub async fn work(&mut self, fs: &Fs, calls: u64, budget_bytes: u64) -> Result<()> {
         self.finish_call(fs).await?;
         for _ in 0..calls {
-            let (path, action) = workload::choose(&self.world, &self.tree, budget_bytes);
+            let (path, action) = workload::choose(&self.world, &self.tree, budget_bytes, self.near_bytes);
             let (offset, count) = action.range().unwrap_or((0, 0));
             let is_read_too = self.tree.kind(&path) == Some(Kind::File) && self.world.one_in(3);
             if is_read_too {
                 // Leads up to the change, so that the change meets read-ahead that is under way.
-                let step = self.world.scaled(1..256 << 10);
+                let step = self.world.scaled(1..self.near_bytes / 4);
                 self.read(fs, &path, offset.saturating_sub(step * self.world.within(0..10)), step).await?;
             }
             self.perform(fs, path.clone(), action).await?;
@@ -128,7 +134,9 @@ impl Client {
                 }
                 self.tree.apply(&call.path, &call.action);
             }
-            Err(Error::NoSpace) if may_lack_room => self.tally.add("calls refused for space", 1),
+            Err(Error::NoSpace) if may_lack_room || self.may_lose_reserve => {
+                self.tally.add("calls refused for space", 1)
+            }
             Err(_) if !is_allowed => {}
             _ => bail!("{call:?} gave {answer:?}, though the model says allowed: {is_allowed}, has run: {has_run:?}"),
         }
@@ -147,8 +155,9 @@ impl Client {
         let was_seen = unanswered.is_seen.get();
         let (change, read) = match action.range() {
             Some((offset, count)) => {
-                let offset = (offset + self.world.within(0..count)).saturating_sub(self.world.scaled(1..1 << 20));
-                let count = self.world.scaled(1..2 << 20);
+                let offset =
+                    (offset + self.world.within(0..count)).saturating_sub(self.world.scaled(1..self.near_bytes));
+                let count = self.world.scaled(1..2 * self.near_bytes);
                 let read = fs.read(&root(), *inode, offset, count as u32).await?;
                 (read.attributes.change, Some((offset, count, read.chunks.concat())))
             }
@@ -185,7 +194,7 @@ impl Client {
             });
         let without_call: Vec<_> = [&self.tree].into_iter().chain(self.earlier.iter().rev()).collect();
         let candidates: Vec<_> = without_call.iter().copied().chain(&with_call).collect();
-        let found = observe(fs, top, &candidates, on_damage).await?;
+        let found = observe(fs, top, self.near_bytes, &candidates, on_damage).await?;
         let is_with = with_call.as_ref().is_some_and(|tree| tree.difference(&found).is_none());
         let is_seen = pending.is_some_and(|pending| pending.is_seen.take());
         let lost_writes = without_call.iter().position(|tree| tree.difference(&found).is_none()).filter(|_| !is_seen);

@@ -13,9 +13,11 @@ use std::time::Duration;
 use futures_util::future::{Either, select};
 use futures_util::stream::{self, LocalBoxStream};
 use parking_lot::{Mutex, MutexGuard};
+use weft_coordinator::record::Record;
 use weft_coordinator::{
     Answer, Commit, Coordinator, Entry, Error, History, Lease, Leases, Revision, Snapshot, Transaction,
 };
+use weft_fabric::{EXTENT_PREFIX, ExtentRecord};
 use weft_runtime::World;
 
 use crate::SimWorld;
@@ -36,6 +38,8 @@ pub(crate) struct State {
     pub revision: Revision,
     /// One in so many commits reports a failure, whether or not it happened.
     pub errors: Option<u64>,
+    /// Says that a lease lasts this many times as long as it does.
+    pub lease_boast: Option<u32>,
     /// Whether it is a server of its own, where commits outlive their senders and others raise the revision too.
     is_remote: bool,
     is_down: bool,
@@ -91,6 +95,23 @@ impl SimCoordinator {
             state.leases.values_mut().for_each(|term| term.expiry = self.world.monotonic() + term.lifetime);
         }
         state.is_down = is_down;
+    }
+
+    /// What it holds at this moment.
+    pub(crate) fn peek(&self, prefix: &str) -> Vec<Entry> {
+        self.current().entries.values().filter(|entry| entry.key.starts_with(prefix)).cloned().collect()
+    }
+
+    /// Leaves no commit on its way.
+    pub(crate) fn land_stragglers(&self) {
+        self.state.lock().stragglers.iter_mut().for_each(|(landing, _)| *landing = Duration::ZERO);
+        drop(self.current());
+    }
+
+    /// Every watch that is behind must take a snapshot.
+    pub(crate) fn compact(&self) {
+        let state = self.current();
+        state.history.forget(state.revision);
     }
 
     fn current(&self) -> MutexGuard<'_, State> {
@@ -176,6 +197,13 @@ impl SimCoordinator {
     }
 }
 
+fn describe(key: &str, value: Option<&[u8]>) -> String {
+    match value {
+        Some(value) if key.starts_with(EXTENT_PREFIX) => format!("{:x?}", ExtentRecord::decode(value)),
+        _ => format!("{:?}", value.map(|value| value.escape_ascii().to_string())),
+    }
+}
+
 fn timeout() -> Error {
     Error::Unavailable("simulated timeout".into())
 }
@@ -212,6 +240,7 @@ impl State {
             return Ok(0);
         }
         for (key, value) in changes.clone() {
+            tracing::trace!(revision, key, value = describe(&key, value.as_deref()));
             match lease.filter(|_| value.is_some()) {
                 Some(lease) => self.leased_keys.insert(key.clone(), lease),
                 None => self.leased_keys.remove(&key),
@@ -277,7 +306,7 @@ impl Leases for SimCoordinator {
             let (expiry, lateness) = (self.world.monotonic() + lifetime, self.millis_below(LATENESS_MILLIS_MAX));
             state.leases_granted += 1;
             state.leases.insert(Lease(state.leases_granted), Term { lifetime, expiry, lateness });
-            (Lease(state.leases_granted), lifetime)
+            (Lease(state.leases_granted), lifetime * state.lease_boast.unwrap_or(1))
         })
     }
 

@@ -3,10 +3,12 @@
 use std::hash::Hash;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use weft_disk::{Disk, File, Flush, HostSpace, Io, SECTOR_BYTES, is_aligned};
+use weft_runtime::World;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::SimWorld;
@@ -14,6 +16,7 @@ use crate::medium::{Medium, SharedContents};
 
 /// Of the files that the fabric keeps to use again.
 const RECYCLED_SUFFIX: &str = ".free";
+const HANG_STEP: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
@@ -31,6 +34,10 @@ pub enum Operation {
 pub struct Faults {
     /// Every operation fails.
     pub is_dead: bool,
+    /// No operation goes on.
+    pub is_hung: bool,
+    /// Each step takes up to this much longer.
+    pub slowness_micros: Option<u64>,
     /// One in so many of these operations fails.
     pub errors: Vec<(Operation, u64)>,
     /// Reports success for this kind of flush without doing it, as if the engine had left it out.
@@ -63,6 +70,11 @@ impl SimDisk {
         Self { world, name: format!("disk{device}"), device, host_bytes, state: Arc::default() }
     }
 
+    /// The same disk, whose operations stop and end with the process that has `world`.
+    pub(crate) fn used_in(&self, world: &SimWorld) -> Self {
+        Self { world: world.clone(), ..self.clone() }
+    }
+
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
@@ -82,6 +94,13 @@ impl SimDisk {
 
     async fn step(&self, operation: Operation, what: impl Hash) -> io::Result<()> {
         self.world.step((self.device, operation, what)).await;
+        let slowness_micros = self.state().faults.slowness_micros;
+        if let Some(micros) = slowness_micros {
+            self.world.sleep(Duration::from_micros(self.world.within(0..micros))).await;
+        }
+        while self.state().faults.is_hung {
+            self.world.sleep(HANG_STEP).await;
+        }
         let faults = &self.state().faults;
         let fails = faults.errors.iter().any(|&(faulty, count)| faulty == operation && self.world.one_in(count));
         if faults.is_dead || fails { Err(io::Error::other("simulated I/O error")) } else { Ok(()) }

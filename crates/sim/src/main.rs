@@ -1,5 +1,6 @@
 //! Runs a range of seeds, and says which failed and what the others went through.
 
+use std::fmt;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +10,8 @@ use std::time::Instant;
 use clap::{Parser, ValueEnum};
 use parking_lot::Mutex;
 use tracing_subscriber::filter::LevelFilter;
-use weft_sim::{Scenario, Tally};
+use tracing_subscriber::fmt::format::Writer;
+use weft_sim::{Scenario, Tally, moment};
 
 /// Runs the shipped file system, shard and fabric in a seeded simulation.
 #[derive(Parser)]
@@ -20,13 +22,13 @@ struct Arguments {
     /// The first seed
     #[arg(long, default_value_t = 0)]
     from: u64,
-    /// What to try; may be repeated [default: all]
+    /// What to try; may be repeated [default: all but scale]
     #[arg(long, ignore_case = true)]
     scenario: Vec<Scenario>,
     /// Seeds to run at once [default: one per core]
     #[arg(long)]
     jobs: Option<NonZeroUsize>,
-    /// Print the engine's log
+    /// Print the faults, the engine's log and the coordinator's commits
     #[arg(long)]
     log: bool,
 }
@@ -47,12 +49,14 @@ thread_local! {
 fn main() -> ExitCode {
     let Arguments { seeds, from, scenario, jobs, log } = Arguments::parse();
     if log {
-        tracing_subscriber::fmt().without_time().with_max_level(LevelFilter::DEBUG).init();
+        let timer: fn(&mut Writer<'_>) -> fmt::Result = |writer| write!(writer, "{:.6}", moment().as_secs_f64());
+        tracing_subscriber::fmt().with_timer(timer).with_max_level(LevelFilter::TRACE).init();
     }
     let jobs = jobs.or(thread::available_parallelism().ok()).map_or(1, usize::from);
     name_seed_on_panic();
     let mut status = ExitCode::SUCCESS;
-    for &scenario in if scenario.is_empty() { Scenario::value_variants() } else { &scenario } {
+    let usual = Scenario::value_variants().iter().copied().filter(|&scenario| scenario != Scenario::Scale);
+    for scenario in if scenario.is_empty() { usual.collect() } else { scenario } {
         let name = scenario.to_possible_value().expect("every scenario has a name").get_name().to_owned();
         let (started, taken, totals) = (Instant::now(), AtomicU64::new(0), Mutex::new((0, Tally::default())));
         let run_seeds = || {

@@ -179,9 +179,9 @@ impl Medium {
     }
 
     /// Flips a bit of a sector that holds something, half the time near its start, where headers are.
-    pub fn flip_bit(&self, world: &SimWorld) {
+    pub fn flip_bit(&self, world: &SimWorld, is_exposed: impl Fn(&str) -> bool) {
         let mut written = Vec::new();
-        for file in self.files.values() {
+        for (_, file) in self.files.iter().filter(|(name, _)| is_exposed(name)) {
             let sectors = &file.lock().sectors;
             let mut used: Vec<_> = sectors.keys().copied().collect();
             used.retain(|sector| *sectors[sector].newest() != ZEROS);

@@ -13,7 +13,7 @@ use weft_runtime::World;
 use crate::model::{Action, Data};
 use crate::trial::{Trial, is_io_error};
 use crate::workload::random_data;
-use crate::{Node, Operation, Setup, SimWorld, Tally};
+use crate::{Node, Operation, Setup, SimWorld, Tally, cluster};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Scenario {
@@ -29,6 +29,25 @@ pub enum Scenario {
     FullPool,
     /// Deleting a share, however often it is cut short, removes all of it and nothing else
     Deletion,
+    /// While nodes crash, freeze and are cut off, a cluster's answers are linearizable and nothing is lost
+    Failover,
+    /// The same while disks fail too, nodes are wiped and an administrator works; then the cluster heals
+    Cluster,
+    /// Data, owners and repair spread evenly over 64 nodes
+    Scale,
+}
+
+/// A promise that the simulated world breaks, as if the engine had left a safeguard out. Some seeds must then fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sabotage {
+    /// Disks report success for this kind of flush without doing it.
+    IgnoredFlush(Operation),
+    /// An owner hears that a replica has obeyed when it has refused.
+    IgnoredFences,
+    /// Leases end far sooner than their holders are told.
+    ShortLeases,
+    /// The network answers an append before it has delivered it.
+    EarlyAnswers,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -45,28 +64,43 @@ const SEEDS_PER_SHIPPED_TUNING: u64 = 16;
 const NO_EXCUSE: fn(&anyhow::Error) -> bool = |_| false;
 
 impl Scenario {
-    /// With an `ignored_flush` the disks skip that kind of flush, and some seeds must fail.
-    pub fn run(self, seed: u64, ignored_flush: Option<Operation>) -> Result<Outcome> {
+    pub fn run(self, seed: u64, sabotage: Option<Sabotage>) -> Result<Outcome> {
         let world = SimWorld::new(seed);
-        let mut setup = Setup::cramped(&world, world.within(if self == Self::DiskLoss { 2..4 } else { 1..4 }));
+        let alone = |play| self.run_alone(&world, seed, sabotage, play);
+        let tally = match self {
+            Self::PowerLoss => alone(power_loss),
+            Self::IoErrors => alone(io_errors),
+            Self::BitRot => alone(bit_rot),
+            Self::DiskLoss => alone(disk_loss),
+            Self::FullPool => alone(full_pool),
+            Self::Deletion => alone(deletion),
+            Self::Failover => cluster::endure(&world, cluster::OUTAGES, sabotage),
+            Self::Cluster => cluster::endure(&world, &[cluster::OUTAGES, cluster::OTHER_EVENTS].concat(), sabotage),
+            Self::Scale => cluster::scale(&world),
+        };
+        Ok(Outcome { tally: tally?, trace: world.trace() })
+    }
+
+    fn run_alone(
+        self,
+        world: &SimWorld,
+        seed: u64,
+        sabotage: Option<Sabotage>,
+        play: fn(&mut Trial) -> Result<()>,
+    ) -> Result<Tally> {
+        let mut setup = Setup::cramped(world, world.within(if self == Self::DiskLoss { 2..4 } else { 1..4 }));
         if self == Self::DiskLoss {
             setup.copies = Copies::Auto;
         }
         if seed % SEEDS_PER_SHIPPED_TUNING == SEEDS_PER_SHIPPED_TUNING - 1 {
             setup.config = Setup::plain().config;
         }
-        let mut trial = Trial::new(&world, setup);
-        trial.machine.disks.iter().for_each(|disk| disk.state().faults.ignored_flush = ignored_flush);
-        let play = match self {
-            Self::PowerLoss => power_loss,
-            Self::IoErrors => io_errors,
-            Self::BitRot => bit_rot,
-            Self::DiskLoss => disk_loss,
-            Self::FullPool => full_pool,
-            Self::Deletion => deletion,
-        };
+        let mut trial = Trial::new(world, setup);
+        if let Some(Sabotage::IgnoredFlush(flush)) = sabotage {
+            trial.machine.disks.iter().for_each(|disk| disk.state().faults.ignored_flush = Some(flush));
+        }
         play(&mut trial)?;
-        Ok(Outcome { tally: trial.into_tally(), trace: world.trace() })
+        Ok(trial.into_tally())
     }
 }
 
@@ -138,7 +172,7 @@ fn bit_rot(trial: &mut Trial) -> Result<()> {
     trial.come_to_rest(node)?;
     let disk = trial.world.pick(&trial.machine.disks);
     for _ in 0..trial.world.scaled(1..if has_spare_copy { 100 } else { 10 }) {
-        disk.state().medium.flip_bit(&trial.world);
+        disk.state().medium.flip_bit(&trial.world, |_| true);
         trial.tally.add("bits flipped", 1);
     }
     if has_spare_copy {

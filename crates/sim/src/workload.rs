@@ -7,14 +7,13 @@ use crate::model::{Action, Data, Path, Tree};
 
 /// Few enough that they often collide.
 const NAMES: u64 = 24;
-const WRITE_BYTES_MAX: u64 = 1400 << 10;
-/// Most of a file lies below this.
+/// Most of a file lies below this, unless its client says otherwise.
 pub(crate) const NEAR_BYTES: u64 = 1 << 20;
 /// The rest lies just past these, so that truncation meets huge holes.
 const FAR_OFFSETS: [u64; 3] = [100 << 20, 1 << 40, 1 << 62];
 
-/// Keeps the tree's data near `budget_bytes`.
-pub(crate) fn choose(world: &SimWorld, tree: &Tree, budget_bytes: u64) -> (Path, Action) {
+/// Keeps the tree's data near `budget_bytes`, and most of a file below `near_bytes`.
+pub(crate) fn choose(world: &SimWorld, tree: &Tree, budget_bytes: u64, near_bytes: u64) -> (Path, Action) {
     let existing = |wanted: &dyn Fn(Kind) -> bool| {
         let paths: Vec<_> = tree.names.keys().filter(|path| tree.kind(path).is_some_and(wanted)).collect();
         (!paths.is_empty()).then(|| world.pick(&paths).clone())
@@ -33,11 +32,11 @@ pub(crate) fn choose(world: &SimWorld, tree: &Tree, budget_bytes: u64) -> (Path,
     match world.within(0..100) {
         0..50 => {
             let (stability, grain) = (world.pick(&[Stability::Stable, Stability::Unstable]), world.pick(&[1, 4096]));
-            let bytes = world.scaled(1..world.pick(&[16 << 10, WRITE_BYTES_MAX])).next_multiple_of(grain);
-            (file, Action::Write(offset(world, size_bytes) / grain * grain, data(world, bytes), stability))
+            let bytes = world.scaled(1..world.pick(&[16 << 10, near_bytes / 8 * 11])).next_multiple_of(grain);
+            (file, Action::Write(offset(world, size_bytes, near_bytes) / grain * grain, data(world, bytes), stability))
         }
         50..54 => (file, Action::Commit),
-        54..60 => (file, Action::Truncate(offset(world, 0))),
+        54..60 => (file, Action::Truncate(offset(world, 0, near_bytes))),
         60..75 => {
             let kind = world.pick(&[Kind::File, Kind::File, Kind::Directory, Kind::Fifo]);
             (anywhere(), Action::Make(kind, Data::default()))
@@ -55,12 +54,12 @@ pub(crate) fn choose(world: &SimWorld, tree: &Tree, budget_bytes: u64) -> (Path,
     }
 }
 
-fn offset(world: &SimWorld, size_bytes: u64) -> u64 {
+fn offset(world: &SimWorld, size_bytes: u64, near_bytes: u64) -> u64 {
     match world.within(0..20) {
         0 => world.pick(&FAR_OFFSETS) + world.within(0..100_000),
         1..6 => size_bytes,
-        6..12 => world.within(0..size_bytes.clamp(1, NEAR_BYTES)),
-        _ => world.scaled(1..NEAR_BYTES) - 1,
+        6..12 => world.within(0..size_bytes.clamp(1, near_bytes)),
+        _ => world.scaled(1..near_bytes) - 1,
     }
 }
 

@@ -1,6 +1,6 @@
 //! Virtual time, seeded chance, and an executor that picks the next task by that chance.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
@@ -15,6 +15,8 @@ use rand::{Rng, SeedableRng};
 use weft_runtime::{LocalBoxFuture, World};
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::process::Process;
+
 /// What takes longer than this, or more polls, is taken to hang.
 const RUN_TIME_MAX: Duration = Duration::from_secs(3600);
 const RUN_POLLS_MAX: u64 = 20_000_000;
@@ -27,16 +29,23 @@ const MAIN_TASK: u64 = 0;
 thread_local! {
     /// A world is shared between threads by its type, and so cannot hold tasks.
     static SPAWNED: RefCell<Vec<LocalBoxFuture<'static, ()>>> = RefCell::default();
+    static NOW: Cell<Duration> = Cell::default();
 }
 
-/// A clone is the same world.
+/// The virtual time on this thread, for its log.
+pub fn moment() -> Duration {
+    NOW.get()
+}
+
+/// A clone is the same world. One that belongs to a process has its clock, and its tasks stop and end with it.
 #[derive(Clone)]
-pub struct SimWorld(Arc<Mutex<State>>);
+pub struct SimWorld(Arc<Mutex<State>>, Option<Arc<Process>>);
 
 struct State {
     chance: Xoshiro256PlusPlus,
     now: Duration,
     clock_error_nanos: i64,
+    /// Sorted, since some of tokio's channels wake their waiters in an order that no seed decides.
     ready: Vec<u64>,
     /// By time, then by order of arrival.
     timers: BTreeMap<(Duration, u64), Waker>,
@@ -48,16 +57,23 @@ struct State {
 
 impl SimWorld {
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            chance: Xoshiro256PlusPlus::seed_from_u64(seed),
-            now: Duration::ZERO,
-            clock_error_nanos: 0,
-            ready: Vec::new(),
-            timers: BTreeMap::new(),
-            timers_set: 0,
-            fuse: None,
-            trace: Xxh3Default::new(),
-        })))
+        Self(
+            Arc::new(Mutex::new(State {
+                chance: Xoshiro256PlusPlus::seed_from_u64(seed),
+                now: Duration::ZERO,
+                clock_error_nanos: 0,
+                ready: Vec::new(),
+                timers: BTreeMap::new(),
+                timers_set: 0,
+                fuse: None,
+                trace: Xxh3Default::new(),
+            })),
+            None,
+        )
+    }
+
+    pub(crate) fn of(&self, process: Arc<Process>) -> Self {
+        Self(self.0.clone(), Some(process))
     }
 
     pub fn within(&self, range: Range<u64>) -> u64 {
@@ -118,21 +134,17 @@ impl SimWorld {
 
 impl World for SimWorld {
     fn spawn(&self, task: LocalBoxFuture<'static, ()>) {
+        let task = match self.1.clone() {
+            Some(process) => Box::pin(async move { process.host(task).await.unwrap_or(()) }),
+            None => task,
+        };
         SPAWNED.with_borrow_mut(|spawned| spawned.push(task));
     }
 
     fn sleep(&self, duration: Duration) -> LocalBoxFuture<'static, ()> {
-        let (world, mut state) = (self.clone(), self.0.lock());
+        let (duration, mut state) = (self.1.as_ref().map_or(duration, |it| it.true_time(duration)), self.0.lock());
         state.timers_set += 1;
-        let timer = (state.now + duration, state.timers_set);
-        Box::pin(std::future::poll_fn(move |context| {
-            let mut state = world.0.lock();
-            if state.now >= timer.0 {
-                return Poll::Ready(());
-            }
-            state.timers.insert(timer, context.waker().clone());
-            Poll::Pending
-        }))
+        Box::pin(Sleep { state: self.0.clone(), timer: (state.now + duration, state.timers_set), is_set: false })
     }
 
     fn yield_now(&self) -> LocalBoxFuture<'static, ()> {
@@ -141,16 +153,48 @@ impl World for SimWorld {
     }
 
     fn monotonic(&self) -> Duration {
-        self.0.lock().now
+        let now = self.0.lock().now;
+        self.1.as_ref().map_or(now, |process| process.uptime(now))
     }
 
     fn unix_nanos(&self) -> i64 {
         let state = self.0.lock();
-        START_UNIX_NANOS + state.now.as_nanos() as i64 + state.clock_error_nanos
+        START_UNIX_NANOS
+            + state.now.as_nanos() as i64
+            + self.1.as_ref().map_or(state.clock_error_nanos, |it| it.clock_error_nanos)
     }
 
     fn random(&self) -> u64 {
         self.0.lock().chance.next_u64()
+    }
+}
+
+struct Sleep {
+    state: Arc<Mutex<State>>,
+    timer: (Duration, u64),
+    is_set: bool,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let this = self.get_mut();
+        let mut state = this.state.lock();
+        this.is_set = state.now < this.timer.0;
+        if !this.is_set {
+            return Poll::Ready(());
+        }
+        state.timers.insert(this.timer, context.waker().clone());
+        Poll::Pending
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        if self.is_set {
+            self.state.lock().timers.remove(&self.timer);
+        }
     }
 }
 
@@ -159,13 +203,13 @@ struct TaskWaker(SimWorld, u64);
 impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         let ready = &mut self.0.0.lock().ready;
-        if !ready.contains(&self.1) {
-            ready.push(self.1);
+        if let Err(index) = ready.binary_search(&self.1) {
+            ready.insert(index, self.1);
         }
     }
 }
 
-/// The tasks of one process. A thread can use only one at a time.
+/// All tasks. A thread can use only one at a time.
 pub(crate) struct Executor {
     world: SimWorld,
     tasks: BTreeMap<u64, (LocalBoxFuture<'static, ()>, Waker)>,
@@ -215,7 +259,8 @@ impl Executor {
             if !is_due && !state.ready.is_empty() {
                 state.now += POLL_TIME;
                 let index = state.chance.next_u64() as usize % state.ready.len();
-                return Some(state.ready.swap_remove(index));
+                NOW.set(state.now);
+                return Some(state.ready.remove(index));
             }
             let ((due, _), waker) = state.timers.pop_first()?;
             state.now = state.now.max(due);

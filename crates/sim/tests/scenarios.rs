@@ -1,6 +1,6 @@
 //! Fixed seeds of every scenario, and proof that they reach the hard cases and would notice a fault.
 
-use weft_sim::{Operation, Scenario, Tally};
+use weft_sim::{Operation, Sabotage, Scenario, Tally};
 
 fn assert_passes(scenario: Scenario, seeds: impl IntoIterator<Item = u64>, events: &[&str]) {
     let mut tally = Tally::default();
@@ -91,6 +91,6 @@ fn a_seed_decides_every_step() {
 #[test]
 fn leaving_out_any_kind_of_flush_is_noticed() {
     for flush in [Operation::FlushWrite, Operation::FlushFile, Operation::FlushDirectory] {
-        assert!((0..40).any(|seed| Scenario::PowerLoss.run(seed, Some(flush)).is_err()), "{flush:?}");
+        assert!((0..40).any(|seed| Scenario::PowerLoss.run(seed, Some(Sabotage::IgnoredFlush(flush))).is_err()), "{flush:?}");
     }
 }

@@ -1,0 +1,326 @@
+//! The faults that strike a cluster, and what its administrator does meanwhile.
+//!
+//! Any of them may overlap, but nothing is destroyed unless the cluster has just said that it would survive that.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use weft_disk::Disk;
+use weft_fabric::{Leaver, NodeId};
+use weft_runtime::World;
+
+use super::server::{Node, Run, Server};
+use super::story::{NODES_MAX, NODES_MIN, Story, copies};
+use crate::disk::{Faults, SimDisk};
+use crate::process::Life;
+use crate::{Operation, network};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Event {
+    Kill,
+    PowerLoss,
+    Blackout,
+    Freeze,
+    Stop,
+    Partition,
+    Isolation,
+    CoordinatorCut,
+    CoordinatorOutage,
+    LateCommits,
+    BadNetwork,
+    Tie,
+    Reboot,
+    DiskErrors,
+    HungDisk,
+    SlowDisk,
+    FullDisk,
+    Rot,
+    WipedDisk,
+    WipedNode,
+    Drain,
+    NewDisk,
+    NewNode,
+    Copies,
+    Scrub,
+    PassingShare,
+}
+
+use Event::*;
+
+#[rustfmt::skip]
+pub(crate) const OUTAGES: &[Event] = &[
+    Kill, PowerLoss, Blackout, Freeze, Stop, Partition, Isolation, CoordinatorCut, CoordinatorOutage, LateCommits,
+    BadNetwork, Tie,
+];
+#[rustfmt::skip]
+pub(crate) const OTHER_EVENTS: &[Event] = &[
+    Reboot, DiskErrors, HungDisk, SlowDisk, FullDisk, Rot, WipedDisk, WipedNode, Drain, NewDisk, NewNode, Copies, Scrub,
+    PassingShare,
+];
+
+impl Story {
+    pub async fn strike(self: &Rc<Self>, event: Event) -> Result<()> {
+        let (cluster, world) = (&self.cluster, &self.world);
+        let destroys = matches!(event, Rot | WipedDisk | WipedNode);
+        if destroys && self.copies_min == 1 {
+            return Ok(());
+        } else if destroys || event == Reboot {
+            self.recover().await.with_context(|| format!("before {event:?}"))?;
+        }
+        // So that it meets calls at every stage.
+        let lead = Duration::from_micros(world.scaled(200..5000));
+        self.users.hurry(lead + Duration::from_millis(1));
+        cluster.pause(lead).await?;
+        let server = self.victim();
+        let disk = world.pick(&server.disks());
+        tracing::info!(?event, node = server.number, id = %server.id.get(), disk = disk.name());
+        match event {
+            Kill | PowerLoss | Blackout | Freeze | Stop => self.interrupt(event, server),
+            Partition | Isolation | CoordinatorCut | CoordinatorOutage | LateCommits | BadNetwork => {
+                self.disconnect(event, server)
+            }
+            DiskErrors | HungDisk | SlowDisk | FullDisk => self.spoil(event, disk),
+            Rot | WipedDisk | WipedNode => self.destroy(event, server, disk)?,
+            Reboot => self.reboot(&server).await?,
+            Tie | Drain | NewDisk | NewNode | Copies | Scrub | PassingShare => self.administer(event, server),
+        }
+        Ok(())
+    }
+
+    /// An owner, more often than not.
+    fn victim(&self) -> Rc<Server> {
+        let (servers, owner) = (self.cluster.servers(), self.cluster.openings(self.world.pick(&self.shares)).pop());
+        let owns = |server: &&Rc<Server>| server.run().zip(owner.as_ref()).is_some_and(|(a, b)| Rc::ptr_eq(&a, &b.0));
+        servers.iter().find(owns).filter(|_| self.world.one_in(2)).cloned().unwrap_or_else(|| self.world.pick(&servers))
+    }
+
+    /// Ends a fault after a while, or leaves that to the recovery.
+    fn later(self: &Rc<Self>, undo: impl FnOnce(&Self) + 'static) {
+        let (story, pause) = (self.clone(), self.world.sleep(self.span() * self.world.pick(&[1, 1, 2, 4])));
+        self.world.spawn(Box::pin(async move {
+            pause.await;
+            undo(&story);
+        }));
+    }
+
+    fn restart_later(self: &Rc<Self>, server: Rc<Server>) {
+        self.later(move |story| {
+            if story.cluster.servers().iter().any(|it| Rc::ptr_eq(it, &server)) {
+                tracing::info!(node = server.number, "starts unless it runs");
+                story.cluster.start(&server);
+            }
+        });
+    }
+
+    fn interrupt(self: &Rc<Self>, event: Event, server: Rc<Server>) {
+        let cluster = &self.cluster;
+        match event {
+            Kill => {
+                cluster.count("kills", 1);
+                server.set_life(Life::Ended);
+            }
+            PowerLoss => {
+                cluster.count("power losses", 1);
+                cluster.cut_power(&server);
+            }
+            Blackout => {
+                cluster.count("power losses of all nodes", 1);
+                for server in cluster.servers() {
+                    cluster.cut_power(&server);
+                    self.restart_later(server);
+                }
+            }
+            Freeze => {
+                cluster.count("freezes", 1);
+                server.set_life(Life::Frozen);
+                let server = server.clone();
+                self.later(move |_| server.set_life(Life::Running));
+            }
+            _ => self.command(&server, "graceful stops", async |run, node| {
+                node.catalogue.hand_over_all().await;
+                node.catalogue.stop().await;
+                run.process.set_life(Life::Ended);
+                Ok(())
+            }),
+        }
+        self.restart_later(server);
+    }
+
+    fn disconnect(self: &Rc<Self>, event: Event, server: Rc<Server>) {
+        let (cluster, world) = (&self.cluster, &self.world);
+        if matches!(event, Partition | Isolation) {
+            cluster.count("partitions", 1);
+            let (mut near, mut far) = (vec![server.address], Vec::new());
+            for other in cluster.servers().iter().filter(|other| other.address != server.address) {
+                match world.within(0..if event == Partition { 5 } else { 1 }) {
+                    0..3 => far.push(other.address),
+                    3 => near.push(other.address),
+                    _ => {}
+                }
+            }
+            let (cuts_out, cuts_in) = world.pick(&[(true, true), (true, true), (true, false), (false, true)]);
+            let pairs = near.iter().flat_map(|&near| far.iter().map(move |&far| (near, far)));
+            let cuts = pairs.flat_map(|(near, far)| [cuts_out.then_some((near, far)), cuts_in.then_some((far, near))]);
+            let cuts: Vec<_> = cuts.flatten().collect();
+            tracing::info!(?cuts);
+            cluster.network.state().faults.cuts.extend(&cuts);
+            self.later(move |story| story.cluster.network.state().faults.cuts.retain(|cut| !cuts.contains(cut)));
+        }
+        match event {
+            Isolation | CoordinatorCut => {
+                cluster.count("nodes cut off from the coordinator", 1);
+                server.coordinator.set_cut_off(true);
+                self.later(move |story| {
+                    if story.world.one_in(2) {
+                        story.cluster.coordinator.compact();
+                    }
+                    server.coordinator.set_cut_off(false);
+                });
+            }
+            CoordinatorOutage => {
+                cluster.count("outages of the coordinator", 1);
+                cluster.coordinator.set_down(true);
+                self.later(|story| story.cluster.coordinator.set_down(false));
+            }
+            LateCommits => {
+                cluster.count("spells of late commits", 1);
+                cluster.coordinator.state.lock().errors = Some(world.scaled(2..20));
+                self.later(|story| story.cluster.coordinator.state.lock().errors = None);
+            }
+            BadNetwork => {
+                cluster.count("spells of lost and late messages", 1);
+                cluster.network.state().faults.mishaps = Some(world.scaled(3..100));
+                self.later(|story| story.cluster.network.state().faults.mishaps = None);
+            }
+            _ => {}
+        }
+    }
+
+    fn spoil(self: &Rc<Self>, event: Event, disk: SimDisk) {
+        use Operation::*;
+        let (world, mut faults) = (&self.world, Faults::default());
+        match event {
+            DiskErrors if world.one_in(4) => faults.is_dead = true,
+            DiskErrors => {
+                let operation = world.pick(&[Read, Write, FlushWrite, FlushFile, FlushDirectory, Directory]);
+                faults.errors = vec![(operation, world.scaled(1..20))];
+            }
+            HungDisk => faults.is_hung = true,
+            SlowDisk => faults.slowness_micros = Some(world.scaled(10_000..1_000_000)),
+            _ => faults.foreign_bytes = disk.available_bytes().saturating_sub(world.scaled(1..1 << 20)),
+        }
+        self.cluster.count("disks that failed, hung, were slow or filled up", 1);
+        self.users.excuses_io_errors.update(|excuses| excuses || event == DiskErrors);
+        tracing::info!(?faults);
+        disk.state().faults = faults;
+        self.later(move |_| disk.state().faults = Faults::default());
+    }
+
+    fn destroy(self: &Rc<Self>, event: Event, server: Rc<Server>, disk: SimDisk) -> Result<()> {
+        let (cluster, id) = (&self.cluster, self.cluster.disk_id(&disk)?);
+        if event == Rot {
+            // Rot in the last append of an open extent cannot be told from a torn write without the other copy.
+            let mut sealed = cluster.sealed_files(id)?;
+            sealed.retain(|name, _| disk.state().medium.files.contains_key(name));
+            for _ in (0..self.world.scaled(1..30)).filter(|_| !sealed.is_empty()) {
+                disk.state().medium.flip_bit(&self.world, |name| sealed.contains_key(name));
+                cluster.count("bits flipped", 1);
+                self.has_rot.set(true);
+            }
+            return Ok(());
+        }
+        cluster.cut_power(&server);
+        let leaver = if event == WipedDisk {
+            cluster.count("disks wiped", 1);
+            server.disks.borrow_mut().retain(|other| other.device() != disk.device());
+            server.disks.borrow_mut().push(cluster.new_disk());
+            Leaver::Disk(id)
+        } else {
+            cluster.count("nodes wiped", 1);
+            server.disks().iter().for_each(|disk| *disk.state() = Default::default());
+            Leaver::Node(server.id.replace(NodeId(self.world.random())))
+        };
+        self.lost.borrow_mut().push(leaver);
+        self.restart_later(server);
+        Ok(())
+    }
+
+    fn administer(self: &Rc<Self>, event: Event, server: Rc<Server>) {
+        let (cluster, world) = (self.cluster.clone(), &self.world);
+        let (desk, share, servers) =
+            (world.pick(&cluster.servers()), world.pick(&self.shares), cluster.servers().len());
+        match event {
+            Tie => {
+                let home = (!world.one_in(4)).then(|| world.pick(&cluster.servers()).id.get());
+                self.command(&desk, "ties", async move |_, node| Ok(node.catalogue.tie(&share.parse()?, home).await?));
+            }
+            Copies => {
+                let change = copies(world, self.copies_min);
+                let set = async move |_: &Run, node: Node| Ok(node.catalogue.set(&share.parse()?, change).await?);
+                self.command(&desk, "changes of copies", set);
+            }
+            Scrub => self.command(&desk, "scrubs", async |_, node| Ok(node.fabric.start_scrubbing().await?)),
+            PassingShare => {
+                let (change, stay) = (copies(world, self.copies_min), self.span());
+                self.command(&desk, "shares made and deleted", async move |run, node| {
+                    let created = node.catalogue.create("passing".parse()?, change).await;
+                    run.world.sleep(stay).await;
+                    Ok(node.catalogue.delete(&"passing".parse()?).await.and(created)?)
+                });
+            }
+            NewNode if servers < NODES_MAX => {
+                cluster.count("nodes added", 1);
+                cluster.add_server(1);
+            }
+            NewDisk if server.disks().len() < 3 => {
+                let disk = cluster.new_disk();
+                server.disks.borrow_mut().push(disk.clone());
+                self.command(&server, "disks added", async move |run, node| {
+                    Ok(node.fabric.add_disk(cluster.disk_config(&disk, run)).await.map(drop)?)
+                });
+            }
+            Drain => {
+                let spare_disk = server.disks().get(1).and_then(|disk| cluster.disk_id(disk).ok()).map(Leaver::Disk);
+                let spare_node = (servers > NODES_MIN).then(|| Leaver::Node(server.id.get()));
+                if let Some(leaver) = self.draining.get() {
+                    self.command(&desk, "drains called off", async move |_, it| Ok(it.fabric.resume(leaver).await?));
+                } else if let Some(leaver) = spare_disk.filter(|_| world.one_in(2)).or(spare_node).or(spare_disk) {
+                    self.draining.set(Some(leaver));
+                    self.command(&desk, "drains", async move |_, node| Ok(node.fabric.drain(leaver).await?));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Runs on the server if that is up. Among faults it may fail, but it must end.
+    fn command(
+        &self,
+        server: &Server,
+        event: &'static str,
+        work: impl AsyncFnOnce(&Run, Node) -> Result<()> + 'static,
+    ) {
+        let (Some(run), Some(node)) = (server.run(), server.node()) else { return };
+        let (cluster, command) = (self.cluster.clone(), self.commands.clone());
+        run.world.clone().spawn(Box::pin(async move {
+            let outcome = work(&run, node).await;
+            tracing::info!(event, outcome = ?outcome.as_ref().map_err(ToString::to_string));
+            cluster.count(event, outcome.is_ok().into());
+            drop(command);
+        }));
+    }
+
+    pub fn end_faults(&self) {
+        let cluster = &self.cluster;
+        cluster.network.state().faults = network::Faults::default();
+        cluster.coordinator.state.lock().errors = None;
+        cluster.coordinator.set_down(false);
+        for server in cluster.servers() {
+            server.coordinator.set_cut_off(false);
+            server.disks().iter().for_each(|disk| disk.state().faults = Faults::default());
+            server.set_life(Life::Running);
+            cluster.start(&server);
+        }
+    }
+}

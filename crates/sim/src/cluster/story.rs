@@ -1,0 +1,96 @@
+//! A small cluster under load, the events that strike it, and its recovery.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use weft_fabric::Leaver;
+use weft_node::ShareChange;
+
+use super::events::Event;
+use super::users::Users;
+use super::{Cluster, Layout};
+use crate::{Sabotage, Setup, SimWorld, Tally};
+
+pub(super) const NODES_MIN: usize = 3;
+pub(super) const NODES_MAX: usize = 5;
+
+pub(super) struct Story {
+    pub cluster: Rc<Cluster>,
+    pub world: SimWorld,
+    pub users: Rc<Users>,
+    /// Those that have users.
+    pub shares: Vec<&'static str>,
+    /// With 1, nothing may be destroyed.
+    pub copies_min: u8,
+    /// Wiped, and still to be removed.
+    pub lost: RefCell<Vec<Leaver>>,
+    pub draining: Cell<Option<Leaver>>,
+    pub has_rot: Cell<bool>,
+    /// A clone is held by each command under way.
+    pub commands: Rc<()>,
+}
+
+/// Each seed draws on a few of the `events`, so that those meet each other often.
+pub(crate) fn endure(world: &SimWorld, events: &[Event], sabotage: Option<Sabotage>) -> Result<Tally> {
+    let mut config = Setup::cramped(world, 0).config;
+    config.large_write_bytes = world.scaled(4 << 10..32 << 10) as usize;
+    let layout = Layout {
+        racks: world.pick(&[0, 0, 2, 3]),
+        disk_bytes: world.within(8..16) << 20,
+        repair_after: Duration::from_secs(world.pick(&[0, 2, 10, 60])),
+        config,
+    };
+    let events: Vec<_> = (0..world.within(2..8)).map(|_| world.pick(events)).collect();
+    Cluster::play(world, layout, async |cluster| {
+        cluster.network.state().sabotage = sabotage;
+        cluster.coordinator.state.lock().lease_boast = (sabotage == Some(Sabotage::ShortLeases)).then_some(100);
+        let story = Story::begin(cluster, &events).await.context("at the start")?;
+        for _ in 0..world.within(2..8) {
+            story.strike(world.pick(&events)).await?;
+            cluster.pause(story.span()).await?;
+        }
+        story.recover().await?;
+        story.users.finish().await?;
+        story.judge().await
+    })
+}
+
+impl Story {
+    async fn begin(cluster: &Rc<Cluster>, events: &[Event]) -> Result<Rc<Self>> {
+        let world = cluster.world.clone();
+        for _ in 0..world.pick(&[NODES_MIN, NODES_MIN, NODES_MIN + 1, NODES_MAX]) {
+            cluster.add_server(world.pick(&[1, 1, 2]));
+        }
+        cluster.eventually("the cluster has formed", async || cluster.is_whole().await).await?;
+        let (shares, copies_min) =
+            (["default", "second"][..world.pick(&[1, 1, 2])].to_vec(), world.pick(&[1, 2, 2, 2]));
+        for &share in &shares {
+            let (catalogue, change) = (world.pick(&cluster.nodes()?).catalogue, copies(&world, copies_min));
+            match share {
+                "default" => catalogue.set(&share.parse()?, change).await?,
+                _ => catalogue.create(share.parse()?, change).await?,
+            }
+            let is_served = async || (!cluster.openings(share).is_empty()).then_some(()).context("it is not");
+            cluster.eventually("a new share is served", is_served).await?;
+        }
+        let users = Users::start(cluster, &shares, events.contains(&Event::FullDisk)).await?;
+        let (cluster, (lost, draining, has_rot, commands)) = (cluster.clone(), Default::default());
+        Ok(Rc::new(Self { cluster, world, users, shares, copies_min, lost, draining, has_rot, commands }))
+    }
+
+    /// Often too short for a lease to end, and often long enough.
+    pub fn span(&self) -> Duration {
+        Duration::from_millis(if self.world.one_in(2) {
+            self.world.scaled(1..2000)
+        } else {
+            self.world.within(1500..5000)
+        })
+    }
+}
+
+/// Any number from `least` on.
+pub(super) fn copies(world: &SimWorld, least: u8) -> ShareChange {
+    ShareChange { copies: Some(world.pick(&[Some(least), Some(least), None, Some(3)])), ..ShareChange::default() }
+}
