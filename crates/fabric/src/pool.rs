@@ -26,6 +26,8 @@ pub struct Room {
     pub copies: u64,
     /// False while there are too few places for the copies that a write must have.
     pub is_writable: bool,
+    /// Some of the capacity is on disks that are expected back, and counts as free only then.
+    pub is_awaiting_disks: bool,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
     /// Free for the node's own work. It may reach into the share of a file system that clients must leave free.
@@ -285,6 +287,7 @@ impl Map {
         Room {
             copies,
             is_writable: self.places >= least,
+            is_awaiting_disks: self.members.values().any(|member| member.standing == Standing::Away),
             // A reboot must not make the pool look overfull.
             capacity_bytes: self.fitting(copies, Standing::Away, |member| member.size.capacity_bytes),
             free_bytes: self.fitting(copies, Standing::Sound, Member::free_bytes),

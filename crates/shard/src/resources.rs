@@ -177,22 +177,24 @@ impl Resources {
         // What others have under way may be overwrites, which take no room once they are settled.
         let is_hopeless =
             last_round.is_some_and(|round| round.was_stuck || (round.was_fruitless && budget.unsettled_bytes == 0));
-        let (is_granted, is_refused) = match intent {
+        let (is_granted, is_full) = match intent {
             Intent::Add { bytes } => {
                 let fits = |used_bytes| used_bytes + bytes < budget.total_bytes;
                 let is_granted = fits(budget.settled_bytes + budget.unsettled_bytes) && bytes < budget.free_bytes;
-                (is_granted, is_hopeless || (last_round.is_some() && !fits(budget.settled_bytes)))
+                (is_granted, last_round.is_some() && !fits(budget.settled_bytes))
             }
             Intent::Release => {
                 let needed_bytes = budget.reserved_bytes / if is_hopeless { 8 } else { 2 };
-                (budget.emergency_free_bytes > needed_bytes, is_hopeless)
+                (budget.emergency_free_bytes > needed_bytes, false)
             }
         };
-        match (is_granted, is_refused) {
+        match (is_granted, is_full || is_hopeless) {
             _ if !room.is_writable && self.fabric.is_clustered() => Admission::AfterProgress,
             (true, _) if is_behind => Admission::AfterProgress,
             (true, _) => Admission::Granted,
             _ if self.fabric.places() == 0 => Admission::Refused(Error::Unavailable("no disk is healthy".into())),
+            // An application takes a refusal as final, so room that is only out of reach is waited for.
+            (false, true) if !is_full && room.is_awaiting_disks => Admission::AfterProgress,
             (false, true) => Admission::Refused(Error::NoSpace),
             (false, false) => Admission::AfterCleaning,
         }
