@@ -63,12 +63,14 @@ pub struct SimCoordinator {
     world: SimWorld,
     pub(crate) state: Arc<Mutex<State>>,
     is_cut_off: Arc<AtomicBool>,
+    /// When this connection last sent a change.
+    pub(crate) last_sent: Arc<Mutex<Duration>>,
 }
 
 impl SimCoordinator {
     /// A single node's.
     pub fn embedded(world: SimWorld) -> Self {
-        Self { world, state: Arc::default(), is_cut_off: Arc::default() }
+        Self { world, state: Arc::default(), is_cut_off: Arc::default(), last_sent: Arc::default() }
     }
 
     /// A cluster's.
@@ -80,7 +82,7 @@ impl SimCoordinator {
 
     /// Another node's connection to the same coordinator.
     pub fn connect(&self) -> Self {
-        Self { is_cut_off: Arc::default(), ..self.clone() }
+        Self { is_cut_off: Arc::default(), last_sent: Arc::default(), ..self.clone() }
     }
 
     /// For this connection alone.
@@ -100,6 +102,19 @@ impl SimCoordinator {
     /// What it holds at this moment.
     pub(crate) fn peek(&self, prefix: &str) -> Vec<Entry> {
         self.current().entries.values().filter(|entry| entry.key.starts_with(prefix)).cloned().collect()
+    }
+
+    /// Ends at the next change to a key that starts with `prefix`.
+    pub(crate) async fn next_change(&self, prefix: &str) {
+        let (history, mut revision) = {
+            let state = self.current();
+            (state.history.clone(), state.revision)
+        };
+        while let Ok(commit) = history.after(revision).await
+            && commit.changes.iter().all(|(key, _)| !key.starts_with(prefix))
+        {
+            revision = commit.revision;
+        }
     }
 
     /// Leaves no commit on its way.
@@ -274,6 +289,7 @@ impl Coordinator for SimCoordinator {
     }
 
     fn commit(&self, transaction: Transaction) -> Answer<'_, Revision> {
+        *self.last_sent.lock() = self.world.monotonic();
         self.world.detach(self.clone().send(transaction))
     }
 

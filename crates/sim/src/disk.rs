@@ -253,6 +253,11 @@ impl File for SimFile {
         })
     }
 
+    fn bytes(&self) -> Io<'_, u64> {
+        let contents = self.contents.clone();
+        self.disk.perform(Operation::Read, (), move |_| Ok(contents.lock().length()))
+    }
+
     fn truncate(&self, bytes: u64) -> Io<'_, ()> {
         let contents = self.contents.clone();
         self.disk.perform(Operation::Write, bytes, move |disk| {

@@ -81,16 +81,84 @@ fn a_disk_that_comes_back_is_not_retired() {
 }
 
 #[test]
+fn a_cluster_fails_over_without_a_wrong_answer() {
+    let events = [
+        "kills",
+        "power losses",
+        "power losses of all nodes",
+        "freezes",
+        "graceful stops",
+        "partitions",
+        "nodes cut off from the coordinator",
+        "outages of the coordinator",
+        "spells of late commits",
+        "nodes done without",
+        "ties",
+        "changes of owner",
+        "calls while two nodes had the share open",
+        "requests that ran after their callers gave up",
+        "retries answered from memory",
+    ];
+    assert_passes(Scenario::Failover, 0..40, &events);
+}
+
+#[test]
+fn a_cluster_heals_from_every_fault_while_it_is_administered() {
+    let events = [
+        "disks that failed, hung, were slow or filled up",
+        "copies mended",
+        "disks wiped",
+        "nodes wiped",
+        "disks added",
+        "nodes added",
+        "nodes and disks drained and removed",
+        "changes of copies",
+        "shares made and deleted",
+        "replicas that outlasted a reboot",
+    ];
+    assert_passes(Scenario::Cluster, 0..80, &events);
+}
+
+#[test]
 fn a_seed_decides_every_step() {
-    let run = |seed| Scenario::PowerLoss.run(seed, None).unwrap();
-    let first = run(1);
-    assert_eq!(run(1), first);
-    assert_ne!(run(2).trace, first.trace);
+    for (scenario, seeds) in [(Scenario::PowerLoss, 1..2), (Scenario::Cluster, 0..60)] {
+        let run = |seed| scenario.run(seed, None).unwrap();
+        seeds.for_each(|seed| assert_eq!(run(seed), run(seed), "{scenario:?} with seed {seed}"));
+        assert_ne!(run(1).trace, run(2).trace);
+    }
+}
+
+/// Some seed must fail for this reason, and pass without the sabotage.
+fn assert_noticed(sabotage: Sabotage, reason: &str) {
+    let fails = |&seed: &u64| {
+        Scenario::Failover.run(seed, Some(sabotage)).is_err_and(|error| format!("{error:#}").contains(reason))
+    };
+    let seed = (0..300).find(fails).unwrap_or_else(|| panic!("no seed fails with {reason:?}"));
+    assert_passes(Scenario::Failover, [seed], &[]);
+}
+
+#[test]
+fn an_owner_that_ignores_fences_is_noticed() {
+    assert_noticed(Sabotage::IgnoredFences, "not linearizable");
+}
+
+#[test]
+fn an_owner_that_outlives_its_lease_is_noticed() {
+    assert_noticed(Sabotage::ShortLeases, "not linearizable");
+}
+
+#[test]
+fn an_answer_before_every_replica_has_the_append_is_noticed() {
+    assert_noticed(Sabotage::EarlyAnswers, "not linearizable");
+    assert_noticed(Sabotage::EarlyAnswers, "fits no allowed state");
 }
 
 #[test]
 fn leaving_out_any_kind_of_flush_is_noticed() {
     for flush in [Operation::FlushWrite, Operation::FlushFile, Operation::FlushDirectory] {
-        assert!((0..40).any(|seed| Scenario::PowerLoss.run(seed, Some(Sabotage::IgnoredFlush(flush))).is_err()), "{flush:?}");
+        assert!(
+            (0..40).any(|seed| Scenario::PowerLoss.run(seed, Some(Sabotage::IgnoredFlush(flush))).is_err()),
+            "{flush:?}"
+        );
     }
 }

@@ -30,6 +30,7 @@ pub(crate) enum Event {
     LateCommits,
     BadNetwork,
     Tie,
+    Absence,
     Reboot,
     DiskErrors,
     HungDisk,
@@ -51,7 +52,7 @@ use Event::*;
 #[rustfmt::skip]
 pub(crate) const OUTAGES: &[Event] = &[
     Kill, PowerLoss, Blackout, Freeze, Stop, Partition, Isolation, CoordinatorCut, CoordinatorOutage, LateCommits,
-    BadNetwork, Tie,
+    BadNetwork, Tie, Absence,
 ];
 #[rustfmt::skip]
 pub(crate) const OTHER_EVENTS: &[Event] = &[
@@ -63,9 +64,9 @@ impl Story {
     pub async fn strike(self: &Rc<Self>, event: Event) -> Result<()> {
         let (cluster, world) = (&self.cluster, &self.world);
         let destroys = matches!(event, Rot | WipedDisk | WipedNode);
-        if destroys && self.copies_min == 1 {
+        if (destroys || event == Absence) && self.copies_min == 1 {
             return Ok(());
-        } else if destroys || event == Reboot {
+        } else if destroys || matches!(event, Reboot | Absence) {
             self.recover().await.with_context(|| format!("before {event:?}"))?;
         }
         // So that it meets calls at every stage.
@@ -82,34 +83,38 @@ impl Story {
             }
             DiskErrors | HungDisk | SlowDisk | FullDisk => self.spoil(event, disk),
             Rot | WipedDisk | WipedNode => self.destroy(event, server, disk)?,
+            Absence => self.do_without(&server).await?,
             Reboot => self.reboot(&server).await?,
             Tie | Drain | NewDisk | NewNode | Copies | Scrub | PassingShare => self.administer(event, server),
         }
         Ok(())
     }
 
-    /// An owner, more often than not.
+    /// More often than not an owner, or the node that has just changed something.
     fn victim(&self) -> Rc<Server> {
         let (servers, owner) = (self.cluster.servers(), self.cluster.openings(self.world.pick(&self.shares)).pop());
         let owns = |server: &&Rc<Server>| server.run().zip(owner.as_ref()).is_some_and(|(a, b)| Rc::ptr_eq(&a, &b.0));
-        servers.iter().find(owns).filter(|_| self.world.one_in(2)).cloned().unwrap_or_else(|| self.world.pick(&servers))
+        let (owner, busiest) =
+            (servers.iter().find(owns), servers.iter().max_by_key(|it| *it.coordinator.last_sent.lock()));
+        self.world.pick(&[owner, busiest, None]).cloned().unwrap_or_else(|| self.world.pick(&servers))
     }
 
     /// Ends a fault after a while, or leaves that to the recovery.
     fn later(self: &Rc<Self>, undo: impl FnOnce(&Self) + 'static) {
-        let (story, pause) = (self.clone(), self.world.sleep(self.span() * self.world.pick(&[1, 1, 2, 4])));
+        let (story, pause) = (self.clone(), self.world.sleep(self.span() * self.world.pick(&[1, 1, 2, 2, 4, 100])));
+        let recoveries = self.recoveries.get();
         self.world.spawn(Box::pin(async move {
             pause.await;
-            undo(&story);
+            if story.recoveries.get() == recoveries {
+                undo(&story);
+            }
         }));
     }
 
     fn restart_later(self: &Rc<Self>, server: Rc<Server>) {
         self.later(move |story| {
-            if story.cluster.servers().iter().any(|it| Rc::ptr_eq(it, &server)) {
-                tracing::info!(node = server.number, "starts unless it runs");
-                story.cluster.start(&server);
-            }
+            tracing::info!(node = server.number, "starts unless it runs");
+            story.cluster.start(&server);
         });
     }
 
@@ -313,6 +318,7 @@ impl Story {
 
     pub fn end_faults(&self) {
         let cluster = &self.cluster;
+        self.recoveries.update(|count| count + 1);
         cluster.network.state().faults = network::Faults::default();
         cluster.coordinator.state.lock().errors = None;
         cluster.coordinator.set_down(false);

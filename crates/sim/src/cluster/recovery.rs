@@ -7,10 +7,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use weft_disk::Disk;
 use weft_fabric::{DiskState, Error, Leaver};
+use weft_fs::{NewAttributes, ROOT};
+use weft_runtime::{World, within};
 
 use super::server::{Node, Server};
 use super::story::Story;
+use crate::call::root;
 use crate::process::Life;
+
+/// A lease's end, the age that a session needs for a takeover, and a few timeouts.
+const FAILOVER_TIME_MAX: Duration = Duration::from_secs(15);
 
 impl Story {
     pub async fn recover(&self) -> Result<()> {
@@ -101,6 +107,39 @@ impl Story {
             cluster.count("copies mended", node.fabric.health().await.healed_reads);
         }
         cluster.eventually("every copy is right", async || cluster.check().await).await
+    }
+
+    /// Takes a node of a whole cluster away in one of several ways, and sees that every share is soon served without it.
+    pub async fn do_without(&self, server: &Server) -> Result<()> {
+        let (cluster, way) = (&self.cluster, self.world.within(0..7));
+        tracing::info!(way);
+        match way {
+            0 => server.set_life(Life::Ended),
+            1 => server.set_life(Life::Frozen),
+            2 => cluster.cut_power(server),
+            3 => server.disks().iter().for_each(|disk| disk.state().faults.is_hung = true),
+            _ => {
+                server.coordinator.set_cut_off(way != 4);
+                for other in cluster.servers().iter().filter(|_| way != 5) {
+                    let cuts = [(server.address, other.address), (other.address, server.address)];
+                    cluster.network.state().faults.cuts.extend(cuts);
+                }
+            }
+        }
+        let started = self.world.monotonic();
+        for share in &self.shares {
+            let write = async || {
+                let (run, fs) = cluster.openings(share).pop().context("it is open nowhere")?;
+                let (caller, new) = (root(), NewAttributes { mode: Some(0o777), ..NewAttributes::default() });
+                let change = run.process.host(fs.setattr(&caller, None, ROOT, &new, None));
+                Ok(within(&self.world, Duration::from_secs(1), change).await.flatten().context("it is silent")??)
+            };
+            cluster.eventually("a share is served without a node", write).await?;
+        }
+        let pause = self.world.monotonic() - started;
+        ensure!(pause < FAILOVER_TIME_MAX, "the shares took {pause:.1?} to be served without a node");
+        cluster.count("nodes done without", 1);
+        Ok(())
     }
 
     /// Takes a node of a whole cluster down for longer than its lease, and sees that nothing is copied for that.

@@ -5,8 +5,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use weft_fabric::Leaver;
+use weft_fabric::{EXTENT_PREFIX, Leaver};
 use weft_node::ShareChange;
+use weft_runtime::within;
 
 use super::events::Event;
 use super::users::Users;
@@ -15,6 +16,9 @@ use crate::{Sabotage, Setup, SimWorld, Tally};
 
 pub(super) const NODES_MIN: usize = 3;
 pub(super) const NODES_MAX: usize = 5;
+/// Long enough for idle streams to be sealed, owners to be evened out and a hung disk to be retired.
+const LONG_WAIT: Duration = Duration::from_secs(70);
+const SEEDS_PER_LONG_WAIT: u64 = 50;
 
 pub(super) struct Story {
     pub cluster: Rc<Cluster>,
@@ -28,6 +32,7 @@ pub(super) struct Story {
     pub lost: RefCell<Vec<Leaver>>,
     pub draining: Cell<Option<Leaver>>,
     pub has_rot: Cell<bool>,
+    pub recoveries: Cell<u64>,
     /// A clone is held by each command under way.
     pub commands: Rc<()>,
 }
@@ -47,9 +52,20 @@ pub(crate) fn endure(world: &SimWorld, events: &[Event], sabotage: Option<Sabota
         cluster.network.state().sabotage = sabotage;
         cluster.coordinator.state.lock().lease_boast = (sabotage == Some(Sabotage::ShortLeases)).then_some(100);
         let story = Story::begin(cluster, &events).await.context("at the start")?;
-        for _ in 0..world.within(2..8) {
+        for _ in 0..world.within(2..12) {
+            if world.one_in(2) {
+                // Takeovers, seals and repairs are too brief to be left to chance.
+                let change =
+                    cluster.coordinator.next_change(world.pick(&["owner/", "owner/", EXTENT_PREFIX, "alive/"]));
+                within(world, story.span(), change).await;
+            } else {
+                cluster.pause(story.span()).await?;
+            }
             story.strike(world.pick(&events)).await?;
-            cluster.pause(story.span()).await?;
+        }
+        cluster.pause(story.span() * world.pick(&[1, 1, 1, 2])).await?;
+        if world.one_in(SEEDS_PER_LONG_WAIT) {
+            cluster.pause(LONG_WAIT).await?;
         }
         story.recover().await?;
         story.users.finish().await?;
@@ -76,8 +92,8 @@ impl Story {
             cluster.eventually("a new share is served", is_served).await?;
         }
         let users = Users::start(cluster, &shares, events.contains(&Event::FullDisk)).await?;
-        let (cluster, (lost, draining, has_rot, commands)) = (cluster.clone(), Default::default());
-        Ok(Rc::new(Self { cluster, world, users, shares, copies_min, lost, draining, has_rot, commands }))
+        let (cluster, (lost, draining, has_rot, recoveries, commands)) = (cluster.clone(), Default::default());
+        Ok(Rc::new(Self { cluster, world, users, shares, copies_min, lost, draining, has_rot, recoveries, commands }))
     }
 
     /// Often too short for a lease to end, and often long enough.

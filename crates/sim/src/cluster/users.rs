@@ -177,6 +177,8 @@ impl Users {
             }
             self.cluster.world.sleep(self.millis(RETRY_PAUSE_MILLIS_MAX)).await;
         }
+        let is_refused = client.tally.count("calls refused for space") > 0;
+        ensure!(self.excuses_lack_of_room || !is_refused, "a call was refused for space, of which there is plenty");
         self.cluster.tally.borrow_mut().merge(&client.tally);
         Ok(())
     }
