@@ -8,11 +8,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::header::{CONTENT_TYPE, HOST};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
-use weft_node::{ShareChange, ShareInfo, ShareName};
+use weft_node::{DiskInfo, Drain, NewDisk, NodeInfo, Part, ShareChange, ShareInfo, ShareName};
 
-use crate::{CHANGE_TIMEOUT, Failure, PREFIX, READ_TIMEOUT, Status, socket};
+use crate::{CHANGE_TIMEOUT, Failure, Home, PREFIX, READ_TIMEOUT, Status, socket};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -39,34 +40,72 @@ impl Client {
     }
 
     pub async fn status(&self) -> Result<Status, ClientError> {
-        self.ask(Method::GET, "status", None).await
+        self.ask(Method::GET, "status", ()).await
     }
 
     pub async fn shares(&self) -> Result<Vec<ShareInfo>, ClientError> {
-        self.ask(Method::GET, "shares", None).await
+        self.ask(Method::GET, "shares", ()).await
     }
 
     pub async fn share(&self, name: &ShareName) -> Result<ShareInfo, ClientError> {
-        self.ask(Method::GET, &format!("shares/{name}"), None).await
+        self.ask(Method::GET, &format!("shares/{name}"), ()).await
     }
 
     pub async fn create_share(&self, name: &ShareName, change: &ShareChange) -> Result<ShareInfo, ClientError> {
-        self.ask(Method::POST, &format!("shares/{name}"), Some(change)).await
+        self.ask(Method::POST, &format!("shares/{name}"), change).await
     }
 
     pub async fn set_share(&self, name: &ShareName, change: &ShareChange) -> Result<ShareInfo, ClientError> {
-        self.ask(Method::PATCH, &format!("shares/{name}"), Some(change)).await
+        self.ask(Method::PATCH, &format!("shares/{name}"), change).await
     }
 
     pub async fn delete_share(&self, name: &ShareName) -> Result<(), ClientError> {
-        self.ask(Method::DELETE, &format!("shares/{name}"), None).await
+        self.ask(Method::DELETE, &format!("shares/{name}"), ()).await
     }
 
+    /// To the node with this id, or to any.
+    pub async fn move_share(&self, name: &ShareName, node: Option<String>) -> Result<ShareInfo, ClientError> {
+        self.ask(Method::PUT, &format!("shares/{name}/home"), Home { node }).await
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeInfo>, ClientError> {
+        self.ask(Method::GET, "nodes", ()).await
+    }
+
+    pub async fn disks(&self) -> Result<Vec<DiskInfo>, ClientError> {
+        self.ask(Method::GET, "disks", ()).await
+    }
+
+    pub async fn add_disk(&self, node: &NodeInfo, disk: &NewDisk) -> Result<DiskInfo, ClientError> {
+        self.ask(Method::POST, &format!("nodes/{}/disks", node.id), disk).await
+    }
+
+    pub async fn start_drain(&self, part: &Part) -> Result<Drain, ClientError> {
+        self.ask(Method::PUT, &path_of(part, "/drain"), ()).await
+    }
+
+    pub async fn drain(&self, part: &Part) -> Result<Drain, ClientError> {
+        self.ask(Method::GET, &path_of(part, "/drain"), ()).await
+    }
+
+    pub async fn cancel_drain(&self, part: &Part) -> Result<(), ClientError> {
+        self.ask(Method::DELETE, &path_of(part, "/drain"), ()).await
+    }
+
+    pub async fn remove(&self, part: &Part, is_forced: bool) -> Result<(), ClientError> {
+        self.ask(Method::DELETE, &path_of(part, if is_forced { "?force" } else { "" }), ()).await
+    }
+
+    pub async fn start_scrub(&self) -> Result<(), ClientError> {
+        self.ask(Method::POST, "scrub", ()).await
+    }
+
+    /// A body of `()` is none.
     async fn ask<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
-        change: Option<&ShareChange>,
+        body: impl Serialize,
     ) -> Result<T, ClientError> {
         let no_answer =
             |cause: &dyn std::fmt::Display| ClientError::NoAnswer(self.directory.clone(), cause.to_string());
@@ -78,7 +117,7 @@ impl Client {
             _ => no_answer(&error),
         })?;
         let timeout = if method == Method::GET { READ_TIMEOUT } else { CHANGE_TIMEOUT };
-        let answer = tokio::time::timeout(timeout, exchange(stream, method, path, change)).await;
+        let answer = tokio::time::timeout(timeout, exchange(stream, method, path, body)).await;
         let (status, body) = answer.map_err(|late| no_answer(&late))?.map_err(|error| no_answer(&error))?;
         let decoded = match status {
             StatusCode::NO_CONTENT => serde_json::from_str("null").map(Ok),
@@ -89,13 +128,20 @@ impl Client {
     }
 }
 
+fn path_of(part: &Part, rest: &str) -> String {
+    match part {
+        Part::Node(id) => format!("nodes/{id}{rest}"),
+        Part::Disk(id) => format!("disks/{id}{rest}"),
+    }
+}
+
 async fn exchange(
     stream: UnixStream,
     method: Method,
     path: &str,
-    change: Option<&ShareChange>,
+    body: impl Serialize,
 ) -> Result<(StatusCode, Bytes), Box<dyn std::error::Error>> {
-    let body = change.map(serde_json::to_vec).transpose()?.unwrap_or_default();
+    let body = Some(serde_json::to_vec(&body)?).filter(|json| json != b"null").unwrap_or_default();
     let request = Request::builder().method(method).uri(format!("{PREFIX}/{path}"));
     let request = request.header(HOST, "localhost").header(CONTENT_TYPE, "application/json");
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;

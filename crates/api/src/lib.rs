@@ -1,12 +1,13 @@
 //! The admin API under `/api/v1`, and the client that the command line uses.
 //!
-//! It is served on the data directory's Unix socket, which only the owner can open, and on a loopback port to those who
-//! show the token.
+//! It is served on the data directory's Unix socket, which only the owner can open, and on a port to those who show the
+//! token. Beyond loopback that port speaks TLS.
 
 mod client;
 mod routes;
 mod server;
 mod socket;
+mod tls;
 mod token;
 
 use std::time::Duration;
@@ -23,7 +24,9 @@ const BODY_BYTES_MAX: usize = 64 << 10;
 const HEADER_BYTES_MAX: usize = 16 << 10;
 /// For each listener, so that a flood on the port cannot shut the owner out of the socket. More connections wait.
 const CONNECTIONS_MAX: usize = 64;
-/// For a request's head to arrive, and again for its body.
+/// For the answers in progress when the node ends, such as the one to the request that removed it.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+/// For the TLS handshake, for a request's head to arrive, and again for its body.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the client waits for a node that has taken its connection. Deleting a share frees all its extents first.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,6 +37,15 @@ pub struct Status {
     #[serde(flatten)]
     pub node: weft_node::Status,
     pub api: weft_node::Service,
+    /// The SHA-256 of its certificate, if it has an address with TLS.
+    pub api_fingerprint: Option<String>,
+}
+
+/// The id of the node that a share is tied to, or none.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Home {
+    node: Option<String>,
 }
 
 /// The body of every answer with a status of 400 or more.

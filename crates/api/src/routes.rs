@@ -1,30 +1,44 @@
 //! What each request means. Every answer with a body is JSON, errors too.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode};
+use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{self, get, post, put};
 use axum::{Json, Router};
-use weft_node::{Error, Node, Service, ShareChange, ShareInfo, ShareName, TOKEN_NAME};
+use serde::de::DeserializeOwned;
+use weft_node::{Drain, Error, NewDisk, Node, Part, ShareChange, ShareInfo, ShareName, TOKEN_NAME};
 
 use crate::token::Token;
-use crate::{BODY_BYTES_MAX, Failure, PREFIX, REQUEST_TIMEOUT, Status};
+use crate::{BODY_BYTES_MAX, Failure, Home, PREFIX, REQUEST_TIMEOUT, Status};
 
 type Shared = State<Arc<Node>>;
 
-pub fn router(node: Arc<Node>, api: Service) -> Router {
-    let status = async |State(node): Shared| Json(Status { node: node.status().await, api });
+pub fn router(
+    node: Arc<Node>,
+    describe: impl Fn(weft_node::Status) -> Status + Clone + Send + Sync + 'static,
+) -> Router {
+    let status = move |State(node): Shared| async move { Json(describe(node.status().await)) };
+    let routes = Router::new()
+        .route("/status", get(status))
+        .route("/shares", get(list))
+        .route("/shares/{name}", get(show).post(create).patch(set).delete(delete))
+        .route("/shares/{name}/home", put(move_share))
+        .route("/nodes", get(async |State(node): Shared| Json(node.nodes().await)))
+        .route("/nodes/{id}/disks", post(add_disk))
+        .route("/disks", get(async |State(node): Shared| Json(node.disks().await)))
+        .route("/scrub", post(scrub))
+        .merge(leaving("/nodes", Part::Node))
+        .merge(leaving("/disks", Part::Disk));
     Router::new()
-        .route(&format!("{PREFIX}/status"), get(status))
-        .route(&format!("{PREFIX}/shares"), get(list))
-        .route(&format!("{PREFIX}/shares/{{name}}"), get(show).post(create).patch(set).delete(delete))
+        .nest(PREFIX, routes)
         .fallback(async || {
-            Refusal(StatusCode::NOT_FOUND, format!("no such path; try {PREFIX}/status or {PREFIX}/shares"))
+            Refusal(StatusCode::NOT_FOUND, format!("no such path; try {PREFIX}/status, /shares, /nodes or /disks"))
         })
         .method_not_allowed_fallback(async |method: Method| {
             Refusal(StatusCode::METHOD_NOT_ALLOWED, format!("this path does not take {method}"))
@@ -62,18 +76,67 @@ async fn set(State(node): Shared, Name(name): Name, request: Request) -> Result<
 }
 
 async fn delete(State(node): Shared, Name(name): Name) -> Result<StatusCode, Refusal> {
-    node.delete_share(name).await?;
-    Ok(StatusCode::NO_CONTENT)
+    done(node.delete_share(name).await)
 }
 
-/// An empty body changes nothing.
+async fn move_share(State(node): Shared, Name(name): Name, request: Request) -> Result<Json<ShareInfo>, Refusal> {
+    let Home { node: home } = body(request, "a node's id").await?;
+    Ok(Json(node.move_share(name, home).await?))
+}
+
+async fn add_disk(State(node): Shared, Id(id): Id, request: Request) -> Result<Response, Refusal> {
+    let disk: NewDisk = body(request, "a disk").await?;
+    Ok((StatusCode::CREATED, Json(node.add_disk(id, disk.try_into()?).await?)).into_response())
+}
+
+async fn scrub(State(node): Shared) -> Result<StatusCode, Refusal> {
+    done(node.start_scrub().await)
+}
+
+/// Nodes and disks are drained and removed alike.
+fn leaving(path: &str, part: fn(String) -> Part) -> Router<Arc<Node>> {
+    let progress = |drain: Result<Drain, Error>| drain.map(Json).map_err(Refusal::from);
+    let drain = get(move |State(node): Shared, Id(id)| async move { progress(node.drain(part(id)).await) })
+        .put(move |State(node): Shared, Id(id)| async move { progress(node.start_drain(part(id)).await) })
+        .delete(move |State(node): Shared, Id(id)| async move { done(node.cancel_drain(part(id)).await) });
+    let remove = move |State(node): Shared, Id(id), uri: Uri| async move {
+        match uri.query() {
+            None | Some("force") => done(node.remove(part(id), uri.query().is_some()).await),
+            Some(_) => Err(Refusal(StatusCode::BAD_REQUEST, "the only query here is ?force".into())),
+        }
+    };
+    Router::new()
+        .route(&format!("{path}/{{id}}/drain"), drain)
+        .route(&format!("{path}/{{id}}"), routing::delete(remove))
+}
+
+fn done(outcome: Result<(), Error>) -> Result<StatusCode, Refusal> {
+    Ok(outcome.map(|()| StatusCode::NO_CONTENT)?)
+}
+
 async fn change(request: Request) -> Result<ShareChange, Refusal> {
+    body(request, "a share's settings").await
+}
+
+/// An empty body is an empty object.
+async fn body<T: DeserializeOwned>(request: Request, meaning: &str) -> Result<T, Refusal> {
     let body = tokio::time::timeout(REQUEST_TIMEOUT, axum::body::to_bytes(request.into_body(), BODY_BYTES_MAX)).await;
     let body = body.map_err(|_| Refusal(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time".into()))?;
     let too_large = format!("the body is cut short, or longer than {BODY_BYTES_MAX} bytes");
     let body = body.map_err(|_| Refusal(StatusCode::PAYLOAD_TOO_LARGE, too_large))?;
     serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
-        .map_err(|error| Refusal(StatusCode::BAD_REQUEST, format!("the body is not a share's settings: {error}")))
+        .map_err(|error| Refusal(StatusCode::BAD_REQUEST, format!("the body is not {meaning}: {error}")))
+}
+
+/// The variable part of a path. One that is not UTF-8 is empty, which names nothing.
+struct Id(String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Infallible> {
+        Ok(Self(Path::from_request_parts(parts, state).await.map_or(String::new(), |Path(id)| id)))
+    }
 }
 
 struct Name(ShareName);
@@ -82,7 +145,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refusal> {
-        let name = Path::from_request_parts(parts, state).await.map_or(String::new(), |Path(name)| name);
+        let Ok(Id(name)) = Id::from_request_parts(parts, state).await;
         Ok(Self(name.try_into()?))
     }
 }

@@ -152,6 +152,11 @@ impl Fabric {
         })
     }
 
+    /// The reads on this node that found no good copy, and those that found a bad one beside a good one.
+    pub fn bad_reads(&self) -> (u64, u64) {
+        (self.shared.damaged_reads.load(Ordering::Relaxed), self.shared.healed_reads.load(Ordering::Relaxed))
+    }
+
     pub async fn health(&self) -> Health {
         let (shared, pool) = (&self.shared, &self.shared.pool);
         pool.hear(shared.node, Some(self.report()));
@@ -163,13 +168,14 @@ impl Fabric {
                 reports.map(|it| it.repaired_bytes_per_second).sum(),
             )
         });
+        let (damaged_reads, healed_reads) = self.bad_reads();
         let mut health = Health {
             places: map.places,
             is_spread: map.is_spread,
             is_current: !shared.mirror.is_cut_off(),
             repaired_bytes_per_second,
-            damaged_reads: shared.damaged_reads.load(Ordering::Relaxed),
-            healed_reads: shared.healed_reads.load(Ordering::Relaxed),
+            damaged_reads,
+            healed_reads,
             ..Health::default()
         };
         let mut fewest_places = map.places.min(COPIES_MAX.into());

@@ -13,11 +13,15 @@ use weft_runtime::World;
 use crate::catalogue::*;
 use crate::label::{self, DiskLabel, LABEL_NAME};
 use crate::limits::{LEASE_LIFETIME, TICK};
+use crate::overhaul::{self, Overhaul};
 use crate::store::{REPLICA_SUFFIX, Store};
 use crate::{Access, Class, DiskId, DiskState, DiskStatus, Error, Fabric, NodeId, Options};
 
 /// One transaction drains all disks of a node.
 const DISKS_MAX: usize = 100;
+
+pub(crate) const REMOVED: &str =
+    "this node was removed from the cluster; to have it join again, empty its data directory and its disks";
 
 pub struct DiskConfig {
     pub disk: Arc<dyn Disk>,
@@ -90,6 +94,9 @@ pub(crate) async fn join(
 impl<'a> Registry<'a> {
     async fn read(world: &'a dyn World, coordinator: &'a dyn Coordinator) -> Result<Self, Error> {
         let cluster = coordinator.get(CLUSTER_KEY).await?.map(|entry| Cluster::decode(&entry.value)).transpose()?;
+        if let Some((overhaul, _)) = Overhaul::read(coordinator).await? {
+            return Err(overhaul.refusal(coordinator).await?);
+        }
         let mut disks = Vec::new();
         for entry in coordinator.list(DISK_PREFIX).await? {
             disks.push((DiskRecord::decode(&entry.value)?, entry.revision));
@@ -124,7 +131,7 @@ impl<'a> Registry<'a> {
                         .into()
                 }
                 (Some(cluster), _) if cluster.incarnation > label.cluster.incarnation && !is_listed => {
-                    "was not there when the coordinator was rebuilt; leave it out, or empty it to use it again".into()
+                    "was not there when the coordinator was rebuilt; leave it out, empty it, or run weft recover".into()
                 }
                 (_, Some((_, twin))) => format!("is a copy of disk {twin:?}; leave one of them out"),
                 _ => continue,
@@ -142,7 +149,7 @@ impl<'a> Registry<'a> {
                 return Err(Error::Refused("no node has stored anything here".into()));
             }
             let cluster = Cluster { id: self.world.random(), incarnation: 1 };
-            let first = Transaction::default().expect(CLUSTER_KEY, None).put(CLUSTER_KEY, cluster.encode());
+            let first = overhaul::guarded(None).expect(CLUSTER_KEY, None).put(CLUSTER_KEY, cluster.encode());
             match self.coordinator.commit(first).await {
                 Ok(_) | Err(weft_coordinator::Error::Conflict) => {
                     *self = Self::read(self.world, self.coordinator).await?
@@ -159,6 +166,9 @@ impl<'a> Registry<'a> {
         loop {
             let entry = self.coordinator.get(&key).await?;
             let before = entry.as_ref().map(|entry| NodeRecord::decode(&entry.value)).transpose()?;
+            if before.is_none() && self.disks.iter().any(|(disk, _)| disk.node == id && disk.duty == Duty::Removed) {
+                return Err(Error::Refused(REMOVED.into()));
+            }
             let is_draining = before.as_ref().is_some_and(|before| before.is_draining);
             let record =
                 NodeRecord { id, name: options.name.clone(), rack: options.rack.clone(), address, is_draining };
@@ -220,7 +230,7 @@ impl<'a> Registry<'a> {
             Finding::Blank if access == Access::ReadOnly => return Ok(None),
             Finding::Blank => {
                 let cluster = self.cluster.expect("the cluster exists before a disk joins");
-                let labelled = DiskLabel { cluster, disk: id, revision: self.revision }.create(&*disk).await;
+                let labelled = DiskLabel { cluster, disk: id, revision: self.revision, epoch: 0 }.create(&*disk).await;
                 labelled
                     .map(|()| Vec::new())
                     .map_err(|error| DiskState::Failed(format!("cannot write its label: {error}")))
@@ -251,9 +261,15 @@ impl Fabric {
         let mut registry = Registry::read(&*shared.world, &*shared.coordinator).await?;
         registry.vet(&found)?;
         let ([(finding, config)], stores) = (found, shared.pool.stores());
+        let is_namesake =
+            |(it, _): &&(DiskRecord, _)| it.node == shared.node && it.name == name && it.duty != Duty::Removed;
+        let namesakes = Vec::from_iter(registry.disks.iter().filter(is_namesake).map(|(it, _)| it.id));
         match &finding {
             _ if stores.len() >= DISKS_MAX => {
                 return refuse(&format!("is more than the {DISKS_MAX} that a node can have"));
+            }
+            Finding::Labelled(label, _) if stores.iter().any(|it| it.id == label.disk && !it.is_healthy()) => {
+                return refuse("has failed; empty it to use it as a new disk, or restart the node to try it as it is");
             }
             Finding::Labelled(label, _) if stores.iter().any(|it| it.id == label.disk) => {
                 return refuse("is in use already");
@@ -272,7 +288,27 @@ impl Fabric {
         shared.catch_up().await?;
         self.strays.lock().retain(|stray| stray.name != name);
         self.attach(vec![arrival]).await;
+        for other in namesakes.into_iter().filter(|&other| other != id) {
+            self.supersede(other).await;
+        }
         Ok(id)
+    }
+
+    /// Makes a disk missing, now that another has its path. If the coordinator does not hear, the next start tells it.
+    async fn supersede(&self, disk: DiskId) {
+        let (shared, key) = (&self.shared, disk_key(disk));
+        shared.pool.change(|facts| {
+            let facts = facts.disks.entry(disk).or_default();
+            (facts.store, facts.is_given) = (None, false);
+        });
+        let mark = || {
+            let known = shared.mirror.get::<DiskRecord>(&key).filter(|(it, _)| it.state != DiskState::Missing);
+            Ok::<_, Error>(known.map(|(record, revision)| {
+                let value = DiskRecord { state: DiskState::Missing, ..record }.encode();
+                Transaction::default().expect(&key, Some(revision)).put(&key, value)
+            }))
+        };
+        let _ = shared.change(mark).await;
     }
 
     pub(crate) async fn attach(&self, arrivals: Vec<Arrival>) {
@@ -283,7 +319,7 @@ impl Fabric {
                 Arc::new(store)
             });
             if let Some(store) = store.as_ref().filter(|_| shared.may_write())
-                && let Err(error) = store.note_revision(shared.cluster, shared.mirror.revision()).await
+                && let Err(error) = store.note_coordinator(shared).await
             {
                 store.blame(&error);
             }

@@ -1,8 +1,8 @@
 //! Taking nodes and disks out of the pool. A drain only marks them: repair then moves their copies, as it would for
 //! disks that are gone, while they can still be read. Removal is refused while any extent depends on them.
 
-use weft_coordinator::Transaction;
 use weft_coordinator::record::Record;
+use weft_coordinator::{Coordinator, Transaction};
 
 use crate::catalogue::*;
 use crate::member::{Member, Standing};
@@ -22,6 +22,16 @@ impl Leaver {
         member.standing != Standing::Removed
             && (self == Self::Node(member.record.node) || self == Self::Disk(member.id()))
     }
+}
+
+/// For a node that has yet to open its disks.
+pub async fn removed_disks(coordinator: &dyn Coordinator) -> Result<Vec<DiskId>, Error> {
+    let mut removed = Vec::new();
+    for entry in coordinator.list(DISK_PREFIX).await? {
+        let record = DiskRecord::decode(&entry.value)?;
+        removed.extend((record.duty == Duty::Removed).then_some(record.id));
+    }
+    Ok(removed)
 }
 
 impl Map {
@@ -80,6 +90,17 @@ impl Fabric {
         Err(Error::Refused(refusal))
     }
 
+    /// Whether there is such a disk to remove, listed or not.
+    pub fn has_disk(&self, disk: DiskId) -> bool {
+        self.shared.pool.map().standing(disk) != Standing::Removed
+            && self.shared.mirror.entry(&disk_key(disk)).is_some()
+            || self.strays.lock().iter().any(|stray| stray.id == disk)
+    }
+
+    pub fn is_draining(&self, leaver: Leaver) -> bool {
+        self.order(leaver, Duty::Draining).is_none()
+    }
+
     /// Calls a drain off.
     pub async fn resume(&self, leaver: Leaver) -> Result<(), Error> {
         self.shared.change(|| Ok::<_, Error>(self.order(leaver, Duty::Serving))).await.map(drop)
@@ -121,6 +142,7 @@ impl Fabric {
             let Some(order) = self.order(leaver, Duty::Removed) else { return Ok(None) };
             members().try_fold(order, |order, it| it.expect_same(order, &self.shared.pool.map())).map(Some)
         };
+        self.strays.lock().retain(|stray| leaver != Leaver::Disk(stray.id));
         self.shared.change(remove).await.map(drop)
     }
 

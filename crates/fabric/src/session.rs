@@ -15,6 +15,7 @@ use weft_coordinator::{Lease, Revision, Transaction};
 
 use crate::catalogue::{AliveRecord, NodeRecord, alive_key, node_key};
 use crate::fabric::Shared;
+use crate::joining::REMOVED;
 use crate::limits::{LEASE_LIFETIME, LEASE_TRUSTED_PERCENT, RENEWAL_INTERVAL};
 use crate::{Error, Fabric, NodeId, Peering};
 
@@ -78,7 +79,7 @@ impl Fabric {
         let (key, sent, mut term) = (alive_key(*node), world.monotonic(), *session.current.lock());
         let (record, revision) = mirror.get::<NodeRecord>(&node_key(*node)).unzip();
         match record.map(|record| record.address) {
-            None => return Err(Error::Refused("this node was removed from the cluster".into())),
+            None => return Err(Error::Refused(REMOVED.into())),
             Some(Some(other)) if other != peering.address => {
                 return Err(Error::Refused(format!("a copy of this node's data directory is in use at {other}")));
             }

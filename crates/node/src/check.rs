@@ -1,17 +1,22 @@
 //! The offline check. It recovers in memory, reads every copy of everything, and changes no data.
+//!
+//! A cluster's node has only parts of shares, so there each replica is verified by itself.
 
 use std::sync::Arc;
 
 use serde::Serialize;
 use weft_disk::IoMode;
-use weft_fabric::{Access, Options};
+use weft_fabric::{Access, Audit, Options};
 use weft_fs::Fs;
 use weft_runtime::RealWorld;
 
 use crate::catalogue::stored_shares;
+use crate::disks::stopped::Stopped;
+use crate::findings::disk_warnings;
+use crate::inventory::disk_infos;
 use crate::limits::Memory;
+use crate::membership::Membership;
 use crate::share::{ShareRecord, Stage};
-use crate::status::{disk_infos, disk_warnings};
 use crate::storage::Storage;
 use crate::{DataDirectory, DiskOption, Error};
 
@@ -22,6 +27,8 @@ pub struct CheckReport {
     /// A copy is bad or missing, and another is good.
     pub warnings: Vec<String>,
     pub shares: usize,
+    /// Only on a node of a cluster, where no shares are checked.
+    pub replicas: Option<usize>,
     pub checked_bytes: u64,
 }
 
@@ -33,6 +40,12 @@ pub async fn check(
     memory_bytes: u64,
 ) -> Result<CheckReport, Error> {
     let path = directory.path().to_owned();
+    if Membership::exists(&path) {
+        let Stopped { stock, .. } = Stopped::open(&path, disks, mode).await?;
+        let Audit { damage, doubts, replicas, checked_bytes } = stock.audit().await;
+        let problems = [stock.faults, damage].concat();
+        return Ok(CheckReport { problems, warnings: doubts, shares: 0, replicas: Some(replicas), checked_bytes });
+    }
     let (world, memory) = (Arc::new(RealWorld::default()), Memory::divide(memory_bytes)?);
     let opened = Storage::open(world, directory, disks, mode, memory, Options::new(Access::ReadOnly), None).await;
     let storage = opened.map_err(|error| Error::Failed(format!("cannot check {path:?}: {error}")))?;
@@ -40,9 +53,10 @@ pub async fn check(
     if let Some(embedded) = &storage.pool.embedded {
         report.warnings.extend(embedded.condition().await.warnings);
     }
-    report.warnings.extend(disk_warnings(&disk_infos(&storage.pool)));
+    report.warnings.extend(disk_warnings(&disk_infos(&storage.pool), false));
     // One that a crash left half made or half deleted holds nothing that anybody was promised.
-    for (record, _) in stored_shares(&storage.pool.fabric)?.iter().filter(|(record, _)| record.stage == Stage::Live) {
+    let is_kept = |record: &ShareRecord| matches!(record.stage, Stage::Live | Stage::Recovering);
+    for (record, _) in stored_shares(&storage.pool.fabric)?.iter().filter(|(record, _)| is_kept(record)) {
         let mut found = CheckReport::default();
         if let Err(error) = check_share(&storage, record, &mut found).await {
             found.problems.push(format!("cannot be opened: {error}"));
@@ -59,7 +73,7 @@ pub async fn check(
 async fn check_share(storage: &Storage, record: &ShareRecord, report: &mut CheckReport) -> Result<(), Error> {
     let shard = storage.engine.open(record.shard, record.copies).await?;
     let weft_shard::Report { problems, warnings, checked_bytes } = shard.check().await;
-    *report = CheckReport { problems, warnings, checked_bytes, shares: 1 };
+    *report = CheckReport { problems, warnings, checked_bytes, ..CheckReport::default() };
     report.problems.extend(Fs::open(Arc::clone(&shard)).await?.check().await);
     Ok(())
 }

@@ -20,7 +20,7 @@ use crate::mounting::reachable;
 use crate::{Error, Service};
 
 /// Holds the key's fingerprint, so that a node with another key is refused before it joins.
-const KEY_KEY: &str = "cluster-key";
+pub(crate) const KEY_KEY: &str = "cluster-key";
 
 /// How to reach a cluster.
 #[derive(Clone)]
@@ -48,7 +48,7 @@ pub struct Cluster {
     pub peers: Arc<Peers>,
     pub service: Service,
     pub node: NodeId,
-    options: ClusterOptions,
+    pub options: ClusterOptions,
     address: SocketAddr,
 }
 

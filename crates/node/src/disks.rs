@@ -3,12 +3,14 @@
 //! The node remembers them, so `--disk` only ever adds a disk or changes its options. A remembered directory is never
 //! made again: if it is gone, its file system may just not be mounted. It is forgotten once no data needs it.
 
+use std::collections::BTreeMap;
+pub mod stopped;
+
 use std::io;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use bytesize::ByteSize;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use weft_coordinator::record::Record;
 use weft_coordinator::{Coordinator, Embedded, Transaction};
@@ -17,56 +19,14 @@ use weft_fabric::{Access, Class, DiskConfig, DiskId, DiskState, DiskStatus, Fabr
 use weft_runtime::World;
 
 use crate::directory::{make_private, outwait_predecessor};
-use crate::limits::DISK_MIN;
+use crate::disk_option::resolve;
 use crate::membership::Membership;
-use crate::{Error, parse_size};
+use crate::{DiskOption, Error};
 
-const KEY: &str = "given-disks";
-
-/// `DIR[,class=fast|capacity][,size=SIZE]`
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DiskOption {
-    path: PathBuf,
-    class: Class,
-    size_bytes: Option<u64>,
-}
-
-impl DiskOption {
-    pub(crate) fn has_coordinator(&self) -> bool {
-        Embedded::exists(&self.path)
-    }
-}
-
-impl FromStr for DiskOption {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let invalid = |fault: String| Error::Invalid(format!("{fault}; write DIR[,class=fast|capacity][,size=SIZE]"));
-        let mut parts = text.split(',');
-        let path = parts.next().filter(|path| !path.is_empty()).ok_or_else(|| invalid("no directory".into()))?;
-        let (mut class, mut size_bytes) = (None, None);
-        for part in parts {
-            let (key, value) = part.split_once('=').unwrap_or((part, ""));
-            let is_repeated = match (key.trim().to_lowercase().as_str(), value.trim().to_lowercase().as_str()) {
-                ("class", "fast") => class.replace(Class::Fast).is_some(),
-                ("class", "capacity") => class.replace(Class::Capacity).is_some(),
-                ("class", _) => return Err(invalid(format!("{value:?} is not a class"))),
-                ("size", _) => size_bytes.replace(parse_size(value)?).is_some(),
-                _ => return Err(invalid(format!("{part:?} is not an option of a disk"))),
-            };
-            if is_repeated {
-                return Err(invalid(format!("{} is given twice", key.trim())));
-            }
-        }
-        if let Some(size) = size_bytes.map(ByteSize).filter(|&size| size < DISK_MIN) {
-            return Err(Error::Invalid(format!("{size} is too small; give at least {}", DISK_MIN.display().si())));
-        }
-        Ok(Self { path: path.into(), class: class.unwrap_or(Class::Fast), size_bytes })
-    }
-}
+pub const KEY: &str = "given-disks";
 
 /// A path inside the data directory is relative to it, so that a moved or copied node never uses the original's.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Remembered(pub Vec<(DiskId, DiskOption)>);
 
 impl Record for Remembered {
@@ -76,7 +36,15 @@ impl Record for Remembered {
 
 impl Remembered {
     async fn load(coordinator: &Embedded) -> Result<Self, Error> {
-        Ok(coordinator.get(KEY).await?.map(|entry| Self::decode(&entry.value)).transpose()?.unwrap_or_default())
+        let stored = coordinator.get(KEY).await?.map(|entry| Self::decode(&entry.value)).transpose()?;
+        stored.unwrap_or_default().without_removed(coordinator).await
+    }
+
+    /// A disk may be removed while its node is down, and its empty directory must not then pass for a new disk.
+    async fn without_removed(mut self, coordinator: &dyn Coordinator) -> Result<Self, Error> {
+        let removed = weft_fabric::removed_disks(coordinator).await?;
+        self.0.retain(|(id, _)| !removed.contains(id));
+        Ok(self)
     }
 }
 
@@ -92,22 +60,41 @@ pub struct Pool {
     pub embedded: Option<Arc<Embedded>>,
     pub fabric: Arc<Fabric>,
     /// By disk: how it does I/O, or why its directory did not open.
-    pub access: Vec<(DiskId, Result<IoMode, String>)>,
+    pub access: Mutex<BTreeMap<DiskId, Result<IoMode, String>>>,
+    /// Each is locked for as long as the fabric keeps it.
+    pub directories: Mutex<BTreeMap<PathBuf, Weak<Directory>>>,
+    /// Held throughout a change.
+    pub remembered: tokio::sync::Mutex<Remembered>,
+    pub data: PathBuf,
+    pub mode: IoMode,
     given: Vec<DiskOption>,
 }
 
 impl Pool {
-    /// This node's, without a missing one that nobody asks for and no data needs.
-    pub fn disks(&self) -> Vec<DiskStatus> {
-        let is_given = |disk: &DiskStatus| self.given.iter().any(|option| option.path == Path::new(&disk.name));
+    /// Without a missing one that nobody asks for and no data needs.
+    pub fn all_disks(&self) -> Vec<DiskStatus> {
+        let is_given = |disk: &DiskStatus| {
+            disk.node == self.fabric.node() && self.given.iter().any(|option| option.path == Path::new(&disk.name))
+        };
         let mut disks = self.fabric.disks();
-        disks.retain(|disk| disk.node == self.fabric.node());
         disks.retain(|disk| disk.state != DiskState::Missing || disk.is_needed || is_given(disk));
         disks
     }
 
-    fn fault(&self, disk: &DiskStatus) -> Option<String> {
-        fault(&disk.state, self.access.iter().find(|(id, _)| *id == disk.id).map(|(_, opened)| opened))
+    /// This node's.
+    pub fn disks(&self) -> Vec<DiskStatus> {
+        self.all_disks().into_iter().filter(|disk| disk.node == self.fabric.node()).collect()
+    }
+
+    /// Completes a sentence that starts with the disk's name.
+    pub fn fault(&self, disk: &DiskStatus) -> Option<String> {
+        Some(match (&disk.state, self.access.lock().get(&disk.id)) {
+            (DiskState::Healthy, _) => return None,
+            (DiskState::Failed(reason), _) => format!("has failed ({reason})"),
+            (DiskState::Missing, Some(Err(reason))) => format!("is missing ({reason})"),
+            (DiskState::Missing, Some(Ok(_))) => "is missing (its directory is empty: wiped, or not mounted)".into(),
+            (DiskState::Missing, None) => "is missing".into(),
+        })
     }
 }
 
@@ -138,7 +125,7 @@ async fn open_in_cluster(
 ) -> Result<Pool, Error> {
     let (data, node) = (search.data, options.peering.as_ref().expect("a node in a cluster has peers").node);
     let (is_new, remembered) = (membership.is_none(), membership.map(|it| it.disks).unwrap_or_default());
-    search.open_remembered(&remembered)?;
+    search.open_remembered(&remembered.clone().without_removed(&*etcd).await?)?;
     search.open_given(is_new)?;
     let fabric = Fabric::open(world.clone(), etcd, search.configs(), options).await?;
     let (pool, now) = search.to_pool(fabric, None, &remembered);
@@ -182,23 +169,11 @@ async fn open_alone(world: &Arc<dyn World>, mut search: Search<'_>, options: Opt
             "no disk is usable: {faults}; mount them, or say with --disk where they are"
         )));
     }
-    let healthy = disks.into_iter().filter(|disk| disk.state == DiskState::Healthy);
-    coordinator.spread(healthy.map(|disk| disk.name.into()).collect()).await?;
+    pool.spread_coordinator().await?;
     if options.access == Access::ReadWrite && now != remembered {
         coordinator.commit(Transaction::default().put(KEY, now.encode())).await?;
     }
     Ok(pool)
-}
-
-/// Completes a sentence that starts with the disk's name.
-pub fn fault(state: &DiskState, opened: Option<&Result<IoMode, String>>) -> Option<String> {
-    match (state, opened) {
-        (DiskState::Healthy, _) => None,
-        (DiskState::Failed(reason), _) => Some(format!("has failed ({reason})")),
-        (DiskState::Missing, Some(Err(reason))) => Some(format!("is missing ({reason})")),
-        (DiskState::Missing, Some(Ok(_))) => Some("is missing (its directory is empty: wiped, or not mounted)".into()),
-        (DiskState::Missing, None) => Some("is missing".into()),
-    }
 }
 
 /// Finds the disks and the coordinator, each of which says where the other is.
@@ -271,22 +246,23 @@ impl<'a> Search<'a> {
 
     /// Also gives what to remember from now on.
     fn to_pool(&self, fabric: Arc<Fabric>, embedded: Option<Arc<Embedded>>, before: &Remembered) -> (Pool, Remembered) {
-        let (mut pool, mut now) =
-            (Pool { embedded, fabric, access: Vec::new(), given: self.given.clone() }, Remembered::default());
+        let opened = self.candidates.iter().filter_map(|it| Some((it.option.path.clone(), it.opened.as_ref().ok()?)));
+        let directories = Mutex::new(opened.map(|(path, directory)| (path, Arc::downgrade(directory))).collect());
+        let (data, mode, given) = (self.data.to_owned(), self.mode, self.given.clone());
+        let (access, remembered, mut now) = <(_, _, Remembered)>::default();
+        let mut pool = Pool { embedded, fabric, access, directories, remembered, data, mode, given };
         for disk in pool.disks() {
             let candidate = self.candidates.iter().find(|candidate| candidate.option.path == Path::new(&disk.name));
             let opened =
                 candidate.map(|found| found.opened.as_ref().map(|disk| disk.mode()).map_err(io::Error::to_string));
             let option = match (&disk.state, candidate) {
-                (DiskState::Healthy, Some(Candidate { option, .. })) => Some(DiskOption {
-                    path: option.path.strip_prefix(self.data).unwrap_or(&option.path).to_owned(),
-                    ..*option
-                }),
+                (DiskState::Healthy, Some(Candidate { option, .. })) => Some(option.within(self.data)),
                 _ => before.0.iter().find(|(id, _)| *id == disk.id).map(|(_, option)| option.clone()),
             };
             now.0.extend(option.map(|option| (disk.id, option)));
-            pool.access.extend(opened.map(|opened| (disk.id, opened)));
+            pool.access.get_mut().extend(opened.map(|opened| (disk.id, opened)));
         }
+        *pool.remembered.get_mut() = now.clone();
         (pool, now)
     }
 
@@ -327,15 +303,4 @@ impl<'a> Search<'a> {
         }
         Ok(())
     }
-}
-
-/// One spelling for each directory, also for one that is not there.
-fn resolve(path: &Path) -> Result<PathBuf, Error> {
-    let absolute = std::path::absolute(path).map_err(Error::cannot(format!("find {path:?}")))?;
-    let resolved = absolute.ancestors().find_map(|ancestor| {
-        let rest = absolute.strip_prefix(ancestor).ok()?;
-        Some(ancestor.canonicalize().ok()?.components().chain(rest.components()).collect::<PathBuf>())
-    });
-    let resolved = resolved.filter(|resolved| resolved.to_str().is_some());
-    resolved.ok_or_else(|| Error::Invalid(format!("the path {absolute:?} is not UTF-8; rename it")))
 }

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::io;
 
-#[derive(Debug, thiserror::Error)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     /// The request or an option must change.
     #[error("{0}")]
@@ -13,7 +15,7 @@ pub enum Error {
     /// A name, port or directory is taken.
     #[error("{0}")]
     Taken(String),
-    #[error("the pool is full; delete files or a share, or add a disk with weft serve --disk")]
+    #[error("the pool is full; delete files or a share, or add a disk with weft disk add")]
     NoSpace,
     /// A change may or may not have happened.
     #[error("{0}")]

@@ -16,6 +16,10 @@ pub const SHARES_MAX: usize = 1000;
 pub const SHARE_NAME_BYTES_MAX: usize = 64;
 /// The list is searched on every request.
 pub const ALLOWED_NETWORKS_MAX: usize = 128;
+/// Status names this many, which bounds its size and the memory of a search.
+pub const AFFECTED_FILES_MAX: usize = 100;
+/// So that a mistyped name does not pick a node or a disk by chance.
+pub const ID_PREFIX_BYTES_MIN: usize = 4;
 /// What the recovery of one share takes for read buffers, with room to spare.
 const OPENING_BYTES: u64 = 16 << 20;
 /// Recoveries that run together share the coordinator's flushes, which take this many commits.
@@ -44,6 +48,21 @@ pub const REOPEN_PAUSE_MIN: Duration = Duration::from_millis(250);
 pub const REOPEN_PAUSE_MAX: Duration = Duration::from_secs(16);
 /// For a small request to a share, since administration must go on while its disks hang or are full.
 pub const SHARE_TIMEOUT: Duration = Duration::from_secs(2);
+/// For another node's figures. It is longer than that node waits for a share.
+pub const REPORT_PATIENCE: Duration = Duration::from_millis(2500);
+/// For another node to open, label and remember a disk.
+pub const DISK_ADDITION_PATIENCE: Duration = Duration::from_secs(15);
+/// The fabric looks at its disks every two seconds, and lets go of a removed one then.
+pub const DISK_RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+/// For a new node to get its lease and its shares. It takes no share of another in its first three seconds.
+pub const SETTLING_PATIENCE: Duration = Duration::from_secs(5);
+/// For the few waits that no event ends.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Status waits this long for a search for affected files, and otherwise shows what the last one found.
+pub const SEARCH_PATIENCE: Duration = Duration::from_millis(500);
+/// What a search found is kept at least this long, and so long that searching takes a tenth of the time at most.
+pub const SEARCH_LIFETIME_MIN: Duration = Duration::from_secs(2);
+pub const SEARCH_REST_FACTOR: u32 = 9;
 /// Between attempts to reach an etcd that is not up yet.
 pub const ETCD_RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// An accept that failed for want of descriptors or memory would fail again at once.

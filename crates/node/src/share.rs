@@ -84,6 +84,9 @@ pub struct ShareInfo {
     pub id: String,
     /// Why it is not being served.
     pub problem: Option<String>,
+    /// The names of the node that owns it, and of the one that it is tied to.
+    pub owner: Option<String>,
+    pub home: Option<String>,
     #[serde(flatten)]
     pub settings: Settings,
     /// As asked for; `None` is two as soon as there are two devices.
@@ -104,13 +107,16 @@ pub enum Stage {
     Live,
     /// Its shard may be partly gone.
     Deleting,
+    /// Found by a recovery. The true record is still to be read from its shard.
+    Recovering,
 }
 
 /// Stored under `share/` and its folded name, and as the description in the share's own shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShareRecord {
     pub name: ShareName,
-    /// Both ids are random, so that a handle from a deleted share never reaches a new one.
+    /// Random, so that a handle from a deleted share never reaches a new one. It is also the shard's, so that a
+    /// recovery knows it at once and no client is told that its handles are stale.
     pub id: u64,
     pub shard: ShardId,
     pub stage: Stage,

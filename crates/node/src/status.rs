@@ -1,16 +1,21 @@
-//! What a node says about itself.
+//! What a node says about itself and its pool. It answers from what it knows, also while etcd or other nodes do not.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use weft_disk::IoMode;
-use weft_fabric::{Class, DiskState, DiskStatus, Health};
-use weft_shard::Space;
+use weft_fabric::{Copies, Health};
 
-use crate::ShareInfo;
-use crate::disks::{Pool, fault};
-use crate::limits::DISK_MIN;
+use crate::affected::Affected;
+use crate::calls::{Reports, Scope, is_nearly_full};
+use crate::findings::{self, ETCD_UNREACHABLE};
+use crate::inventory::{disk_infos, node_infos};
+use crate::limits::{POLL_INTERVAL, SETTLING_PATIENCE};
+use crate::share::ShareRecord;
+use crate::storage::Storage;
+use crate::{DiskCondition, DiskInfo, Node, NodeInfo, NodeState, ShareInfo};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -18,9 +23,28 @@ pub struct Status {
     pub healthy: bool,
     /// What the data survives now, in words.
     pub protection: String,
+    /// Of disks, or of whole nodes in a cluster.
     pub failures_survived: usize,
+    /// `None` without racks.
+    pub rack_failures_survived: Option<usize>,
+    /// What repair is doing and could do, in words.
+    pub healing: Vec<String>,
+    /// Whether every copy could be made again after the loss of the fullest node, or device on a single node.
+    pub has_room_to_heal: bool,
+    /// What repair and drains have yet to copy.
+    pub repairing_bytes: u64,
+    /// `None` until the rate is known.
+    pub repair_seconds_left: Option<u64>,
+    /// Copies on a node that may come back.
+    pub awaited_bytes: u64,
+    /// Copies for which there is no room.
+    pub unplaced_bytes: u64,
     /// Each says what is wrong and what to do.
     pub warnings: Vec<String>,
+    /// As `/SHARE/PATH`, those with data that no disk gives.
+    pub affected_files: Vec<String>,
+    pub may_have_more_affected_files: bool,
+    pub is_coordinator_reached: bool,
     pub version: String,
     pub cluster: String,
     pub data_directory: PathBuf,
@@ -34,30 +58,17 @@ pub struct Status {
     pub extents: u64,
     pub degraded_extents: u64,
     pub lost_extents: u64,
-    /// These two count since the start.
+    pub damaged_extents: u64,
+    /// These two count on each node since its start.
     pub damaged_reads: u64,
     pub healed_reads: u64,
+    pub nodes: Vec<NodeInfo>,
     pub disks: Vec<DiskInfo>,
     pub shares: Vec<ShareInfo>,
     pub nfs: Service,
     pub portmap: Service,
     /// `None` on a node that is in no cluster.
     pub peers: Option<Service>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DiskInfo {
-    pub id: String,
-    pub path: String,
-    /// `fast` or `capacity`.
-    pub class: String,
-    /// `healthy`, `failed` or `missing`.
-    pub state: String,
-    pub problem: Option<String>,
-    /// `ring` or `threads`.
-    pub io_mode: Option<String>,
-    pub total_bytes: u64,
-    pub used_bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -75,87 +86,137 @@ impl Service {
     }
 }
 
-pub fn disk_infos(pool: &Pool) -> Vec<DiskInfo> {
-    let info = |disk: DiskStatus| {
-        let opened = pool.access.iter().find(|(id, _)| *id == disk.id).map(|(_, opened)| opened);
-        let class = match disk.class {
-            Class::Fast => "fast",
-            Class::Capacity => "capacity",
-        };
-        let state = match disk.state {
-            DiskState::Healthy => "healthy",
-            DiskState::Failed(_) => "failed",
-            DiskState::Missing => "missing",
-        };
-        let io_mode = opened.and_then(|opened| opened.as_ref().ok()).map(|mode| match mode {
-            IoMode::Ring => "ring".into(),
-            IoMode::Threads => "threads".into(),
-        });
-        DiskInfo {
-            id: disk.id.to_string(),
-            path: disk.name,
-            class: class.into(),
-            state: state.into(),
-            problem: fault(&disk.state, opened),
-            io_mode,
-            total_bytes: disk.capacity_bytes,
-            used_bytes: disk.used_bytes,
+impl Node {
+    pub async fn status(self: &Arc<Self>) -> Status {
+        self.run(async |node| node.gather_status(false).await).await
+    }
+
+    /// For a node that has just started. It waits a little for the lease, the peers and the shares, and does not warn
+    /// of the copies that are being made because the node is new or was away.
+    pub async fn first_status(self: &Arc<Self>) -> Status {
+        self.run(async |node| {
+            let (fabric, deadline) = (node.fabric(), Instant::now() + SETTLING_PATIENCE);
+            loop {
+                let status = node.gather_status(true).await;
+                let is_known = |disk: &DiskInfo| disk.state != DiskCondition::Unreachable;
+                let has_peers = status.nodes.iter().all(|node| match node.state {
+                    NodeState::Down => true,
+                    NodeState::Unreachable => false,
+                    _ => status.disks.iter().filter(|disk| disk.node_id == node.id).all(is_known),
+                });
+                // No share opens until more nodes have started.
+                let is_early = !fabric.room(Copies::Auto).is_writable;
+                let is_served = is_early || status.shares.iter().all(|share| share.problem.is_none());
+                let is_settled = status.is_coordinator_reached && has_peers && is_served;
+                if !fabric.is_clustered() || is_settled || Instant::now() > deadline {
+                    return status;
+                }
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        })
+        .await
+    }
+
+    pub(crate) fn hears_coordinator(&self, health: &Health) -> bool {
+        health.is_current && self.fabric().has_lease()
+    }
+
+    async fn gather_status(&self, is_starting: bool) -> Status {
+        let Storage { world, pool, engine, directory, .. } = &self.storage;
+        let (fabric, records) = (&pool.fabric, self.share_records());
+        let mut health = fabric.health().await;
+        let scope = if health.troubled.is_empty() { Scope::Shares } else { Scope::SharesAndFiles };
+        let reports =
+            self.reports(fabric.nodes().iter().map(|node| node.id).chain([fabric.node()]).collect(), scope).await;
+        health.damaged_reads = reports.values().map(|report| report.damaged_reads).sum();
+        health.healed_reads = reports.values().map(|report| report.healed_reads).sum();
+        let (nodes, disks, shares) =
+            (node_infos(pool, &records), disk_infos(pool), self.share_infos(&records, &reports));
+        let (affected, is_coordinator_reached) =
+            (self.all_affected(&records, &health, &reports), self.hears_coordinator(&health));
+
+        let mut warnings = Vec::from_iter((!is_coordinator_reached).then(|| ETCD_UNREACHABLE.to_owned()));
+        warnings.extend(findings::node_warnings(&nodes, &disks));
+        warnings.extend(findings::disk_warnings(&disks, fabric.is_clustered()));
+        warnings.extend(findings::damage_warnings(&health, &affected));
+        warnings.extend(findings::degraded_warning(&health).filter(|_| !is_starting || health.unplaced_bytes > 0));
+        let mut is_coordinator_exposed = false;
+        if let Some(embedded) = &pool.embedded {
+            let coordinator = embedded.condition().await;
+            is_coordinator_exposed = coordinator.devices <= health.failures_survived;
+            health.failures_survived = health.failures_survived.min(coordinator.devices.saturating_sub(1));
+            warnings.extend(coordinator.warnings);
         }
-    };
-    let mut disks: Vec<_> = pool.disks().into_iter().map(info).collect();
-    disks.sort_by(|left, right| left.path.cmp(&right.path));
-    disks
-}
+        warnings.extend(self.room_warnings(&records, &reports, &disks, &health));
+        let unserved =
+            |share: &ShareInfo| Some(format!("share {} is not served: {}", share.name, share.problem.as_ref()?));
+        warnings.extend(shares.iter().filter_map(unserved));
 
-pub fn disk_warnings(disks: &[DiskInfo]) -> impl Iterator<Item = String> {
-    disks.iter().filter_map(|DiskInfo { path, problem, total_bytes, .. }| match problem {
-        Some(problem) => {
-            Some(format!("disk {path:?} {problem}; bring it back and restart, or add another with --disk"))
+        let (space, cluster) = (engine.space(), self.cluster.as_ref().map(|(cluster, _)| cluster));
+        Status {
+            healthy: warnings.is_empty(),
+            protection: findings::protection(&health, &disks, is_coordinator_exposed),
+            failures_survived: health.failures_survived,
+            rack_failures_survived: health.rack_failures_survived,
+            healing: findings::healing(&health, cluster.map(|it| it.options.repair_after).unwrap_or_default()),
+            has_room_to_heal: health.has_room_to_heal,
+            repairing_bytes: health.repairing_bytes,
+            repair_seconds_left: findings::repair_seconds_left(&health),
+            awaited_bytes: health.awaited_bytes,
+            unplaced_bytes: health.unplaced_bytes,
+            warnings,
+            affected_files: affected.files,
+            may_have_more_affected_files: affected.is_partial,
+            is_coordinator_reached,
+            version: env!("CARGO_PKG_VERSION").into(),
+            cluster: format!("{:016x}", fabric.cluster_id()),
+            data_directory: directory.path().to_owned(),
+            pid: std::process::id(),
+            uptime_seconds: world.monotonic().as_secs(),
+            cores: self.cores.len(),
+            memory_bytes: self.memory_bytes,
+            total_bytes: space.total_bytes,
+            used_bytes: space.used_bytes,
+            extents: health.extents,
+            degraded_extents: health.degraded_extents,
+            lost_extents: health.lost_extents,
+            damaged_extents: health.damaged_extents,
+            damaged_reads: health.damaged_reads,
+            healed_reads: health.healed_reads,
+            nodes,
+            disks,
+            shares,
+            nfs: self.nfs.service.clone(),
+            portmap: self.nfs.portmap.clone(),
+            peers: cluster.map(|cluster| cluster.service.clone()),
         }
-        None if *total_bytes < DISK_MIN.0 / 2 => Some(format!(
-            "disk {path:?} has no room, as Weft leaves a tenth of a file system free unless told; \
-             make room there, or give --disk DIR,size=SIZE"
-        )),
-        None => None,
-    })
-}
+    }
 
-pub fn health_warnings(health: &Health) -> impl Iterator<Item = String> {
-    let findings = [
-        (health.lost_extents, "extents have no copy on a working disk; bring the disks back"),
-        (health.degraded_extents, "extents lack a copy, and get one as soon as another device has room"),
-        (health.damaged_reads, "reads found no good copy; stop the node and run weft check"),
-        (health.healed_reads, "reads found a bad copy and used another; a disk may be failing"),
-    ];
-    findings.into_iter().filter(|(count, _)| *count > 0).map(|(count, finding)| format!("{count} {finding}"))
-}
+    fn all_affected(&self, records: &[ShareRecord], health: &Health, reports: &Reports) -> Affected {
+        let mut troubled = records.iter().filter(|record| health.troubled.contains_key(&record.shard));
+        let unknown = troubled.any(|record| self.reported_usage(record, reports).is_err()).then_some(Affected::UNKNOWN);
+        Affected::merge(reports.values().map(|report| report.affected.clone()).chain(unknown))
+    }
 
-pub fn is_nearly_full(space: Space) -> bool {
-    space.used_bytes > space.total_bytes / 10 * 9
-}
-
-/// For a share that is nearly full although the pool is not.
-pub fn uneven_warning(share: &str, disks: &[DiskInfo]) -> String {
-    let working = disks.iter().filter(|disk| disk.problem.is_none());
-    let limit = working.min_by_key(|disk| disk.total_bytes.saturating_sub(disk.used_bytes));
-    format!(
-        "share {share} is more than 90% full, as each copy needs a device of its own and disk {:?} has little room; \
-         delete files, or add a disk with --disk",
-        limit.map_or("", |disk| &disk.path)
-    )
-}
-
-pub fn protection(health: &Health, disks: &[DiskInfo], is_coordinator_exposed: bool) -> String {
-    let working_disks = disks.iter().filter(|disk| disk.problem.is_none()).count();
-    let but = match (health.failures_survived, health.places) {
-        _ if health.lost_extents > 0 => return "some data cannot be read until a missing disk returns".into(),
-        (1, _) => return "survives a crash, a power loss and the failure of any one disk".into(),
-        (count @ 2.., _) => return format!("survives a crash, a power loss and the failure of any {count} disks"),
-        (_, ..2) if working_disks > 1 => "all disks are on one device; add one on another with --disk",
-        (_, ..2) => "there is one copy; add a disk on another device with --disk",
-        _ if is_coordinator_exposed => "the coordinator is on only one device",
-        _ if health.degraded_extents > 0 => "some data is still waiting for its second copy",
-        _ => "a share asks for one copy",
-    };
-    format!("survives a crash or a power loss, but not the failure of a disk ({but})")
+    fn room_warnings(
+        &self,
+        records: &[ShareRecord],
+        reports: &Reports,
+        disks: &[DiskInfo],
+        health: &Health,
+    ) -> Vec<String> {
+        let names = |is_meant: &dyn Fn(&ShareRecord) -> bool| {
+            Vec::from_iter(records.iter().filter(|record| is_meant(record)).map(|record| record.name.to_string()))
+        };
+        let waiting = names(&|record| !self.fabric().room(record.copies).is_writable);
+        let min_copies = self.cluster.as_ref().map_or(1, |(cluster, _)| cluster.options.min_copies);
+        if let Some(warning) = findings::waiting_warning(&waiting, health, min_copies) {
+            vec![warning]
+        } else if is_nearly_full(self.storage.engine.space()) {
+            vec!["the pool is more than 90% full; delete files, or add a disk with weft disk add".into()]
+        } else {
+            let full = names(&|record| self.reported_usage(record, reports).is_ok_and(|usage| usage.is_nearly_full));
+            full.iter().map(|share| findings::uneven_warning(share, disks, health)).collect()
+        }
+    }
 }

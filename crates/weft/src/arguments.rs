@@ -1,21 +1,24 @@
 //! The command line. The doc comments here are its help.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
-use weft_node::{DiskOption, IoMode, Port, ShareChange, ShareName, default_memory_bytes, parse_size};
+use weft_node::{DiskOption, IoMode, Port, default_memory_bytes, parse_size};
 
+use crate::cluster::Migrate;
 use crate::cluster_arguments::{Member, duration};
+use crate::pool_arguments::{DiskCommand, NodeCommand, Playground};
+use crate::recover::Recover;
+use crate::share_arguments::ShareCommand;
 
-const SIZES: &str = "In sizes, 10G and 10GB are powers of 1000, and 10GiB is a power of 1024.";
+pub const NFS_PORT: u16 = 2049;
+pub const SIZES: &str = "In sizes, 10G and 10GB are powers of 1000, and 10GiB is a power of 1024.";
 
-/// Pools a machine's disks and serves them as file shares. Start with `weft serve`.
+/// Pools the disks of one machine or many, and serves them as file shares. Start with `weft serve`.
 #[derive(Parser)]
 #[command(name = "weft", version)]
 pub struct Arguments {
@@ -38,11 +41,25 @@ pub enum Command {
     /// Run a node until Ctrl-C or SIGTERM
     #[command(after_help = SIZES)]
     Serve(Box<Serve>),
-    /// Show what the data survives, and the node's disks, shares and ports
+    /// Show what the data survives, what is being repaired, and what needs attention
     Status(Format),
-    /// Create, list, show, change and delete shares
+    /// Create, list, show, change, move and delete shares
     #[command(subcommand)]
     Share(ShareCommand),
+    /// List, drain and remove the nodes of a cluster
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// List, add and remove disks while the pool is in use
+    #[command(subcommand)]
+    Disk(DiskCommand),
+    /// Read and verify all stored data now, and mend bad copies; exit 0 only if all has a good one
+    Scrub {
+        /// Start it, and return
+        #[arg(long)]
+        no_wait: bool,
+    },
+    /// Run a throwaway cluster on this machine until Ctrl-C. Needs the program etcd
+    Playground(Playground),
     /// Verify all data of a node that is not running; exit 0 only if it is sound
     Check {
         #[command(flatten)]
@@ -50,6 +67,8 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Rebuild a lost or rolled-back coordinator from the disks; in a cluster, stop all nodes and run it on each
+    Recover(Box<Recover>),
     /// Prepare a cluster
     #[command(subcommand)]
     Cluster(ClusterCommand),
@@ -61,6 +80,8 @@ pub enum Command {
 pub enum ClusterCommand {
     /// Write a new secret key, of which every node of a cluster needs a copy
     Keygen { file: PathBuf },
+    /// Make a stopped single node, with all its data, the first node of a cluster
+    Migrate(Box<Migrate>),
 }
 
 #[derive(Args, Clone, Copy)]
@@ -78,17 +99,23 @@ pub struct Serve {
     #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = address)]
     pub listen: Vec<IpAddr>,
     /// The port for NFS and MOUNT; 0 picks a free one
-    #[arg(long, value_name = "PORT", default_value_t = 2049)]
+    #[arg(long, value_name = "PORT", default_value_t = NFS_PORT)]
     pub nfs_port: u16,
     /// The portmapper's port, or off
     #[arg(long, value_name = "PORT", default_value = "111")]
     pub portmap_port: Port,
-    /// The admin API's port on loopback, or off
+    /// An address for the admin API, which speaks TLS beyond loopback. Can be repeated [default: loopback]
+    #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = address)]
+    pub api_listen: Vec<IpAddr>,
+    /// The admin API's port, or off
     #[arg(long, value_name = "PORT", default_value = "9440")]
     pub api_port: Port,
     /// How often all stored data is read and verified
     #[arg(long, value_name = "TIME", default_value = "7days", value_parser = duration)]
     pub scrub_every: Duration,
+    /// End at once when no process has this file locked, as the playground's nodes do
+    #[arg(long, value_name = "FILE", hide = true)]
+    pub exit_with: Option<PathBuf>,
     #[command(flatten)]
     pub cluster: Member,
 }
@@ -125,115 +152,10 @@ impl Storage {
     }
 }
 
-#[derive(Subcommand)]
-pub enum ShareCommand {
-    /// Make an empty share, and print how to mount it
-    #[command(after_help = SIZES)]
-    Create(ShareSettings),
-    /// List the shares
-    List(Format),
-    /// Show a share's settings and use, and how to mount it
-    Show {
-        name: ShareName,
-        #[command(flatten)]
-        format: Format,
-    },
-    /// Change a share's settings; they hold at once, also for clients that have mounted it
-    #[command(after_help = SIZES)]
-    Set(ShareSettings),
-    /// Delete a share and all its files, for good
-    Delete {
-        name: ShareName,
-        /// Do not ask first
-        #[arg(long, short)]
-        yes: bool,
-    },
-}
-
-#[derive(Args)]
-pub struct ShareSettings {
-    /// Up to 64 letters, digits, '-', '_' and '.'
-    pub name: ShareName,
-    /// A network or address that clients may come from, or loopback, as at first. Can be repeated; replaces the list
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
-    allow: Option<Vec<Allowed>>,
-    /// Let a client's root act as root
-    #[arg(long)]
-    no_root_squash: bool,
-    /// Treat a client's root as nobody, as at first
-    #[arg(long, conflicts_with = "no_root_squash")]
-    root_squash: bool,
-    /// Take requests from any port, so that every user of an admitted machine can claim any identity
-    #[arg(long)]
-    any_port: bool,
-    /// Take requests only from ports below 1024, as at first
-    #[arg(long, conflicts_with = "any_port")]
-    reserved_port: bool,
-    /// The most that the share may hold, or none, as at first
-    #[arg(long, value_name = "SIZE", value_parser = quota, allow_hyphen_values = true)]
-    quota: Option<Quota>,
-    /// Copies to keep on different devices: 1 to 3, or auto (two once there are two devices), as at first
-    #[arg(long, value_name = "N", value_parser = copies)]
-    copies: Option<Copies>,
-    #[command(flatten)]
-    pub format: Format,
-}
-
-// Behind these names, clap does not take the inner `Option` for an optional value.
-type Allowed = Option<IpNet>;
-type Quota = Option<NonZeroU64>;
-type Copies = Option<u8>;
-
-impl ShareSettings {
-    pub fn change(&self) -> ShareChange {
-        let allow = self.allow.as_ref().map(|allowed| {
-            let mut networks: Vec<_> = allowed.iter().flatten().copied().collect();
-            // An empty list means loopback; any other has to name it.
-            if allowed.contains(&None) && !networks.is_empty() {
-                networks.extend(["127.0.0.0/8", "::1/128"].map(|network| network.parse::<IpNet>().expect("valid")));
-            }
-            networks
-        });
-        ShareChange {
-            allow,
-            root_squash: (self.root_squash || self.no_root_squash).then_some(self.root_squash),
-            reserved_port: (self.reserved_port || self.any_port).then_some(self.reserved_port),
-            quota_bytes: self.quota,
-            copies: self.copies,
-        }
-    }
-}
-
-/// `None` for one of `words`, in any case.
-fn unless<T>(words: &[&str], text: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-    (!words.contains(&&*text.trim().to_lowercase())).then(|| parse(text.trim())).transpose()
-}
-
 pub fn address(text: &str) -> Result<IpAddr> {
     if text.trim().eq_ignore_ascii_case("localhost") {
         return Ok(Ipv4Addr::LOCALHOST.into());
     }
     let address = text.trim().trim_start_matches('[').trim_end_matches(']').parse();
     address.context("give an IP address without a port, like 192.168.1.5, 0.0.0.0 or ::")
-}
-
-fn network(text: &str) -> Result<Allowed> {
-    unless(&["loopback", "localhost"], text, |text| {
-        let parts: Vec<_> = text.split('/').map(str::trim).collect();
-        // The standard library refuses `010.0.0.1`, which other tools would read as octal.
-        let network = address(parts[0]).ok().and_then(|address| match parts[1..] {
-            [] => Some(address.into()),
-            [prefix] => IpNet::new(address, prefix.parse().ok()?).ok(),
-            _ => None,
-        });
-        network.context("give a network like 192.168.1.0/24 or fd00::/64, one IP address, or loopback")
-    })
-}
-
-fn quota(text: &str) -> Result<Quota> {
-    unless(&["none"], text, |text| Ok(parse_size(text)?.try_into()?))
-}
-
-fn copies(text: &str) -> Result<Copies> {
-    unless(&["auto"], text, |text| text.parse().context("give a small number, or auto"))
 }

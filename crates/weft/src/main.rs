@@ -4,8 +4,16 @@ mod arguments;
 mod check;
 mod cluster;
 mod cluster_arguments;
+mod leaving;
+mod playground;
+mod pool;
+mod pool_arguments;
+mod pool_text;
+mod recover;
 mod serve;
 mod share;
+mod share_arguments;
+mod terminal;
 mod text;
 
 use std::io::{self, Write};
@@ -42,8 +50,13 @@ fn run(Arguments { data, command, .. }: Arguments) -> Result<()> {
         Command::Serve(serve) => block_on(serve::run(&data?, *serve))?,
         Command::Status(format) => format.print(&block_on(Client::new(data?).status())??, text::status),
         Command::Share(command) => block_on(share::run(&data?, command))?,
+        Command::Node(command) => block_on(pool::node(&data?, command))?,
+        Command::Disk(command) => block_on(pool::disk(&data?, command))?,
+        Command::Scrub { no_wait } => block_on(pool::scrub(&data?, no_wait))?,
+        Command::Playground(playground) => block_on(playground::run(playground.nodes))?,
         Command::Check { storage, format } => block_on(check::run(&data?, storage, format))?,
-        Command::Cluster(command) => cluster::run(command),
+        Command::Recover(recover) => block_on(recover::run(&data?, *recover))?,
+        Command::Cluster(command) => cluster::run(data, command),
         Command::Bench(bench) => weft_bench::run(bench),
     }
 }

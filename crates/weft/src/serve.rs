@@ -1,25 +1,23 @@
 //! `weft serve`
 
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use tokio::signal::unix::{SignalKind, signal};
-use weft_api::{Api, Status};
+use anyhow::{Context, Result, bail};
+use rustix::process::{Signal, getpid, kill_process};
+use weft_api::Api;
 use weft_node::{DataDirectory, Node, Options};
 
 use crate::arguments::Serve;
+use crate::terminal::Stop;
 use crate::{print, text};
 
 pub async fn run(data: &Path, serve: Serve) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop_signal = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
+    let mut stop = Stop::catch()?;
+    serve.exit_with.as_deref().map(exit_with).transpose()?;
     let directory = DataDirectory::create(data)?;
-    let mut api = Api::bind(&directory, &serve.listen, serve.api_port)?;
+    let mut api = Api::bind(&directory, &serve.api_listen, &serve.listen, serve.api_port)?;
     let options = Options {
         io_mode: serve.storage.io_mode(),
         memory_bytes: serve.storage.memory_bytes(),
@@ -34,21 +32,36 @@ pub async fn run(data: &Path, serve: Serve) -> Result<()> {
     let node = tokio::select! {
         biased;
         started = Node::start(directory, options) => started?,
-        () = stop_signal() => return Ok(()),
+        () = stop.requested() => return Ok(()),
     };
     api.serve(node.clone());
-    let status = Status { node: node.status().await, api: api.service.clone() };
-    if let Err(error) = print(&text::ready(&status)) {
-        tracing::warn!("{error:#}");
+    let greet = async {
+        if let Err(error) = print(&text::ready(&api.describer()(node.first_status().await))) {
+            tracing::warn!("{error:#}");
+        }
+        std::future::pending().await
+    };
+    let halt = tokio::select! {
+        reason = greet => reason,
+        () = stop.requested() => None,
+        reason = node.halted() => Some(reason),
+    };
+    api.close().await;
+    if let Some(reason) = halt {
+        return Err(reason.into());
     }
-
-    tokio::select! {
-        () = stop_signal() => {}
-        reason = node.halted() => return Err(reason.into()),
-    }
-    drop(api);
     tokio::select! {
         () = node.stop() => print("Weft has stopped."),
-        () = stop_signal() => bail!("stopped without waiting; the next start replays the journal"),
+        () = stop.requested() => bail!("stopped without waiting; the next start replays the journal"),
     }
+}
+
+fn exit_with(lifeline: &Path) -> Result<()> {
+    let file = File::open(lifeline).with_context(|| format!("cannot open {lifeline:?}"))?;
+    std::thread::Builder::new().name("lifeline".into()).spawn(move || {
+        while file.lock_shared().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {}
+        // Unlike an exit, this runs no handlers beside the threads that are at work.
+        let _ = kill_process(getpid(), Signal::KILL);
+    })?;
+    Ok(())
 }

@@ -1,13 +1,13 @@
 //! `weft share`
 
-use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use weft_api::Client;
-use weft_node::{ShareChange, ShareInfo};
+use weft_node::{NodeInfo, ShareChange, ShareInfo};
 
-use crate::arguments::ShareCommand;
+use crate::share_arguments::ShareCommand;
+use crate::terminal::confirm;
 use crate::{print, text};
 
 pub async fn run(data: &Path, command: ShareCommand) -> Result<()> {
@@ -24,23 +24,21 @@ pub async fn run(data: &Path, command: ShareCommand) -> Result<()> {
             ensure!(change != ShareChange::default(), "nothing to change; see weft share set --help");
             settings.format.print(&client.set_share(&settings.name, &change).await?, in_words)
         }
+        ShareCommand::Move { name, node, format } => {
+            let (nodes, is_any) = (client.nodes().await?, node.trim().eq_ignore_ascii_case("any"));
+            let home = (!is_any).then(|| NodeInfo::find(&nodes, &node)).transpose()?;
+            let share = client.move_share(&name, home.map(|node| node.id.clone())).await?;
+            format.print(&share, |share| format!("The share {name} is on node {}.", text::owner(share)))
+        }
         ShareCommand::Delete { name, yes } => {
             if !yes {
-                confirm(&client.share(&name).await?)?;
+                let used_bytes = client.share(&name).await?.used_bytes;
+                let content = used_bytes.map_or(String::new(), |bytes| format!(" ({})", text::size(bytes)));
+                let question = format!("Delete the share {name} and all its files{content}? This cannot be undone.");
+                confirm(&question, &format!("{name} was not deleted"))?;
             }
             client.delete_share(&name).await?;
             print(&format!("Deleted the share {name}."))
         }
     }
-}
-
-fn confirm(share: &ShareInfo) -> Result<()> {
-    let name = &share.name;
-    ensure!(io::stdin().is_terminal(), "{name} was not deleted, as there is no terminal to ask on; add --yes");
-    let content = share.used_bytes.map_or(String::new(), |bytes| format!(" ({})", text::size(bytes)));
-    write!(io::stderr(), "Delete the share {name} and all its files{content}? This cannot be undone. [y/N] ")?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "{name} was not deleted");
-    Ok(())
 }

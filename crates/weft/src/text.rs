@@ -10,6 +10,7 @@ use weft_api::Status;
 use weft_node::{Invitation, NfsMount, Service, ShareInfo};
 
 use crate::arguments::default_data;
+use crate::pool_text::{affected_files, disks, nodes};
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
@@ -38,22 +39,14 @@ pub fn status(status: &Status) -> String {
     let condition =
         if node.healthy { "is healthy".into() } else { format!("has {}", count(node.warnings.len(), "warning")) };
     let (cores, memory) = (count(node.cores, "core"), size(node.memory_bytes));
-    let opening =
-        format!("The node {condition} (Weft {}, pid {}, {cores}, {memory} of memory).", node.version, node.pid);
-    let disks = node.disks.iter().map(|disk| {
-        let used = if disk.problem.is_none() { size(disk.used_bytes) } else { "-".into() };
-        let total = if disk.problem.is_none() { size(disk.total_bytes) } else { "-".into() };
-        [
-            printable(&disk.path),
-            disk.state.clone(),
-            used,
-            total,
-            disk.class.clone(),
-            disk.io_mode.clone().unwrap_or("-".into()),
-        ]
-    });
-    let disks = table(Some(["DISK", "STATE", "USED", "SIZE", "CLASS", "I/O"]), disks);
-    paragraphs([opening, warnings(status), summary(status), disks, shares(&node.shares)])
+    let about = format!("Weft {}, pid {}, {cores}, {memory} of memory", node.version, node.pid);
+    let (opening, parts) = match node.nodes.iter().find(|it| it.is_local && it.address.is_some()) {
+        Some(local) => {
+            (format!("The cluster {condition}, as node {} sees it ({about}).", local.name), nodes(&node.nodes))
+        }
+        None => (format!("The node {condition} ({about})."), disks(&node.disks, false)),
+    };
+    paragraphs([opening, warnings(status), affected_files(node), summary(status), parts, shares(&node.shares)])
 }
 
 pub fn shares(shares: &[ShareInfo]) -> String {
@@ -64,9 +57,9 @@ pub fn shares(shares: &[ShareInfo]) -> String {
         let state = if share.problem.is_none() { "served" } else { "not served" };
         let (used, quota) =
             (share.used_bytes.map_or("-".into(), size), share.settings.quota_bytes.map_or("none".into(), size));
-        [share.name.to_string(), state.into(), used, quota, share.copies_now.to_string(), clients(share)]
+        [share.name.to_string(), state.into(), owner(share), used, quota, share.copies_now.to_string(), clients(share)]
     });
-    table(Some(["SHARE", "STATE", "USED", "QUOTA", "COPIES", "CLIENTS"]), rows)
+    table(Some(["SHARE", "STATE", "OWNER", "USED", "QUOTA", "COPIES", "CLIENTS"]), rows)
 }
 
 pub fn share(share: &ShareInfo, data: &Path) -> String {
@@ -76,8 +69,10 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
         (problem, _) => format!("not served: {}", problem.as_deref().unwrap_or_default()),
     };
     let copies = match (share.copies_now, share.copies.map(usize::from)) {
-        (1, None) => "1, and 2 once there is a disk on another device".into(),
-        (now, Some(asked)) if now < asked => format!("{now}, and {asked} once there are disks on {asked} devices"),
+        (1, None) => "1, and 2 once there is a disk on another device or node".into(),
+        (now, Some(asked)) if now < asked => {
+            format!("{now}, and {asked} once there are disks on {asked} devices or nodes")
+        }
         (now, _) => now.to_string(),
     };
     let root = if settings.root_squash { "acts as nobody (unless --no-root-squash)" } else { "acts as root" };
@@ -85,6 +80,7 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
     let fields = fields([
         ("Share", share.name.to_string()),
         ("State", state),
+        ("Owner", owner(share)),
         ("Quota", settings.quota_bytes.map_or("none".into(), size)),
         ("Copies", copies),
         ("Clients", clients(share)),
@@ -94,22 +90,30 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
     paragraphs([fields, mounting(share, data)])
 }
 
-fn summary(Status { node, api }: &Status) -> String {
+pub fn owner(share: &ShareInfo) -> String {
+    let owner = share.owner.as_deref().unwrap_or("-");
+    match &share.home {
+        None => owner.into(),
+        Some(home) if home == owner => format!("{owner} (tied to it)"),
+        Some(home) => format!("{owner} (until {home} can take it)"),
+    }
+}
+
+fn summary(Status { node, api, api_fingerprint }: &Status) -> String {
+    let mut places = count(node.disks.len(), "disk");
+    if node.peers.is_some() {
+        places += &format!(" in {}", count(node.nodes.len(), "node"));
+    }
     fields([
         ("Directory", printable(&node.data_directory.to_string_lossy())),
         ("Data", node.protection.clone()),
-        (
-            "Space",
-            format!(
-                "{} of {} used, on {}",
-                size(node.used_bytes),
-                size(node.total_bytes),
-                count(node.disks.len(), "disk")
-            ),
-        ),
+        ("Healing", node.healing.join("\n")),
+        ("Space", format!("{} of {} used, on {places}", size(node.used_bytes), size(node.total_bytes))),
         ("NFS", service(&node.nfs)),
         ("Portmapper", service(&node.portmap)),
+        ("Peers", node.peers.as_ref().map(service).unwrap_or_default()),
         ("Admin API", service(api)),
+        ("Its TLS", api_fingerprint.as_ref().map(|it| format!("SHA-256 fingerprint {it}")).unwrap_or_default()),
     ])
 }
 
@@ -128,7 +132,7 @@ fn clients(share: &ShareInfo) -> String {
     if networks.is_empty() { "loopback".into() } else { networks.join(", ") }
 }
 
-fn mounting(share: &ShareInfo, data: &Path) -> String {
+pub fn mounting(share: &ShareInfo, data: &Path) -> String {
     let name = &share.name;
     let is_root = rustix::process::geteuid().is_root();
     let has_sudo = env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|path| path.join("sudo").is_file());
@@ -158,13 +162,20 @@ fn mounting(share: &ShareInfo, data: &Path) -> String {
     text
 }
 
-/// The command that reaches this node: the program as it was called, since it may not be on the path.
+/// As it was called, since it may not be on the path.
+pub fn program() -> String {
+    quoted_path(env::args_os().next().unwrap_or("weft".into()).as_ref())
+}
+
+/// The command that reaches this node.
 fn weft(data: &Path) -> String {
-    let word = |path: &Path| quoted(&printable(&path.to_string_lossy()));
-    let program = word(env::args_os().next().unwrap_or("weft".into()).as_ref());
     let data = path::absolute(data).unwrap_or_else(|_| data.to_owned());
     let is_default = env::var_os("WEFT_DATA").is_none() && default_data().is_some_and(|default| default == data);
-    if is_default { program } else { format!("{program} --data {}", word(&data)) }
+    if is_default { program() } else { format!("{} --data {}", program(), quoted_path(&data)) }
+}
+
+pub fn quoted_path(path: &Path) -> String {
+    quoted(&printable(&path.to_string_lossy()))
 }
 
 fn quoted(word: &str) -> String {
@@ -172,7 +183,7 @@ fn quoted(word: &str) -> String {
 }
 
 /// Keeps a path from steering the terminal.
-fn printable(path: &str) -> String {
+pub fn printable(path: &str) -> String {
     if path.contains(char::is_control) { path.escape_debug().to_string() } else { path.into() }
 }
 
@@ -180,11 +191,15 @@ fn paragraphs<const N: usize>(paragraphs: [String; N]) -> String {
     paragraphs.into_iter().filter(|paragraph| !paragraph.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
+/// Leaves out those that are empty.
 fn fields<const N: usize>(fields: [(&str, String); N]) -> String {
-    table(None, fields.into_iter().map(|(name, value)| [format!("{name}:"), value]))
+    table(
+        None,
+        fields.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [format!("{name}:"), value]),
+    )
 }
 
-fn table<const N: usize>(header: Option<[&str; N]>, rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: Option<[&str; N]>, rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(header).add_rows(rows);
     for column in table.column_iter_mut() {

@@ -206,6 +206,7 @@ impl Mirror {
     fn mend(&mut self) {
         let (Some(homes), Some((source, _))) = (&self.homes, self.replicas.first()) else { return };
         let present = self.replicas.iter().map(|(path, _)| directory_of(path));
+        let present = present.filter(|directory| homes.iter().any(|home| home == directory));
         let others = present.chain(homes.iter().map(PathBuf::as_path));
         let directories: Vec<_> = iter::once(&*self.searched[0]).chain(others).map(Path::to_owned).collect();
         let (source, mut kept, mut devices) = (source.clone(), Vec::new(), Vec::new());

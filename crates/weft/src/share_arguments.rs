@@ -1,0 +1,123 @@
+//! The commands for shares. The doc comments here are their help.
+
+use std::num::NonZeroU64;
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use ipnet::IpNet;
+use weft_node::{ShareChange, ShareName, parse_size};
+
+use crate::arguments::{Format, SIZES, address};
+
+#[derive(Subcommand)]
+pub enum ShareCommand {
+    /// Make an empty share, and print how to mount it
+    #[command(after_help = SIZES)]
+    Create(ShareSettings),
+    /// List the shares
+    List(Format),
+    /// Show a share's settings and use, and how to mount it
+    Show {
+        name: ShareName,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Change a share's settings; they hold at once, also for clients that have mounted it
+    #[command(after_help = SIZES)]
+    Set(ShareSettings),
+    /// Tie a share to a node, which then owns it whenever it is up. Clients carry on
+    Move {
+        name: ShareName,
+        /// A node's name, address or id, or any to let the cluster choose again
+        node: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Delete a share and all its files, for good
+    Delete {
+        name: ShareName,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct ShareSettings {
+    /// Up to 64 letters, digits, '-', '_' and '.'
+    pub name: ShareName,
+    /// A network or address that clients may come from, or loopback, as at first. Can be repeated; replaces the list
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
+    allow: Option<Vec<Allowed>>,
+    /// Let a client's root act as root
+    #[arg(long)]
+    no_root_squash: bool,
+    /// Treat a client's root as nobody, as at first
+    #[arg(long, conflicts_with = "no_root_squash")]
+    root_squash: bool,
+    /// Take requests from any port, so that every user of an admitted machine can claim any identity
+    #[arg(long)]
+    any_port: bool,
+    /// Take requests only from ports below 1024, as at first
+    #[arg(long, conflicts_with = "any_port")]
+    reserved_port: bool,
+    /// The most that the share may hold, or none, as at first
+    #[arg(long, value_name = "SIZE", value_parser = quota, allow_hyphen_values = true)]
+    quota: Option<Quota>,
+    /// Copies to keep on different devices: 1 to 3, or auto (two once there are two devices), as at first
+    #[arg(long, value_name = "N", value_parser = copies)]
+    copies: Option<Copies>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+// Behind these names, clap does not take the inner `Option` for an optional value.
+type Allowed = Option<IpNet>;
+type Quota = Option<NonZeroU64>;
+type Copies = Option<u8>;
+
+impl ShareSettings {
+    pub fn change(&self) -> ShareChange {
+        let allow = self.allow.as_ref().map(|allowed| {
+            let mut networks: Vec<_> = allowed.iter().flatten().copied().collect();
+            // An empty list means loopback; any other has to name it.
+            if allowed.contains(&None) && !networks.is_empty() {
+                networks.extend(["127.0.0.0/8", "::1/128"].map(|network| network.parse::<IpNet>().expect("valid")));
+            }
+            networks
+        });
+        ShareChange {
+            allow,
+            root_squash: (self.root_squash || self.no_root_squash).then_some(self.root_squash),
+            reserved_port: (self.reserved_port || self.any_port).then_some(self.reserved_port),
+            quota_bytes: self.quota,
+            copies: self.copies,
+        }
+    }
+}
+
+/// `None` for one of `words`, in any case.
+fn unless<T>(words: &[&str], text: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    (!words.contains(&&*text.trim().to_lowercase())).then(|| parse(text.trim())).transpose()
+}
+
+fn network(text: &str) -> Result<Allowed> {
+    unless(&["loopback", "localhost"], text, |text| {
+        let parts: Vec<_> = text.split('/').map(str::trim).collect();
+        // The standard library refuses `010.0.0.1`, which other tools would read as octal.
+        let network = address(parts[0]).ok().and_then(|address| match parts[1..] {
+            [] => Some(address.into()),
+            [prefix] => IpNet::new(address, prefix.parse().ok()?).ok(),
+            _ => None,
+        });
+        network.context("give a network like 192.168.1.0/24 or fd00::/64, one IP address, or loopback")
+    })
+}
+
+fn quota(text: &str) -> Result<Quota> {
+    unless(&["none"], text, |text| Ok(parse_size(text)?.try_into()?))
+}
+
+fn copies(text: &str) -> Result<Copies> {
+    unless(&["auto"], text, |text| text.parse().context("give a small number, or auto"))
+}

@@ -1,0 +1,14 @@
+//! Administering nodes and clusters with the `weft` binary: real processes and a real etcd, all on loopback.
+
+mod api;
+mod cluster;
+mod disks;
+#[path = "../node/files.rs"]
+mod files;
+mod joining;
+mod nodes;
+mod playground;
+#[allow(dead_code, reason = "the node's tests use the rest")]
+#[path = "../node/rig.rs"]
+mod rig;
+mod status;
