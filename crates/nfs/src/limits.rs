@@ -80,6 +80,8 @@ pub struct Limits {
     pub stall_timeout: Duration,
     /// How long a call waits for an unavailable share before the client is made to try again. A failover takes less.
     pub reopen_timeout: Duration,
+    /// For a call that its owner has, and that may wait there for etcd or for more nodes. Linux resends it after half.
+    pub owner_timeout: Duration,
     /// For the requests that are in flight at a stop.
     pub stop_timeout: Duration,
 }
@@ -94,6 +96,7 @@ impl Limits {
             connections_max: (quarter / CONNECTION_COST_BYTES).min(descriptors / 2).min(CONNECTIONS_MAX) as usize,
             stall_timeout: Duration::from_secs(30),
             reopen_timeout: Duration::from_secs(10),
+            owner_timeout: Duration::from_secs(120),
             stop_timeout: Duration::from_secs(2),
         }
     }

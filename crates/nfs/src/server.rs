@@ -169,7 +169,8 @@ impl<'a> Served<'a> {
     /// Waits rather than answer `JUKEBOX`, after which Linux sleeps for longer than a failover takes.
     async fn hold(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
         let (server, is_mount) = (self.local.server, exchange.call.program == wire::mount::PROGRAM);
-        let deadline = Instant::now() + server.limits.reopen_timeout;
+        let Limits { reopen_timeout, owner_timeout, .. } = server.limits;
+        let (mut deadline, owner_deadline) = (Instant::now() + reopen_timeout, Instant::now() + owner_timeout);
         let known_share = || match is_mount {
             true => server.mounts.share_of(exchange),
             false => nfs3::share_of(exchange).filter(|&share| server.shares.is_known(share)),
@@ -185,15 +186,20 @@ impl<'a> Served<'a> {
                     Some(_) => {}
                 }
             }
+            let sent = Instant::now();
             if let (Some(cluster), Some(share)) = (cluster, share)
                 && let Some(session) = self.session(cluster)
-                && let Some(reply) = cluster.forward(exchange, share, session, deadline).await
+                && let Some(reply) = cluster.forward(exchange, share, session, owner_deadline).await
             {
                 if is_mount && let Some(record) = reply.head.get(wire::MARKER_BYTES..) {
                     server.mounts.note_forwarded(exchange, share, &reply.head.slice_ref(record));
                 }
                 exchange.relay(&reply.head, &reply.body);
                 return Ok(());
+            }
+            if sent.elapsed() > reopen_timeout / 2 {
+                // The owner had it for long and then failed, which leaves a whole failover to wait for.
+                deadline = owner_deadline.min(Instant::now() + reopen_timeout);
             }
             sleep(HOLD_POLL).await;
             match Box::pin(self.local.answer(exchange)).await {

@@ -106,7 +106,8 @@ fn a_change_runs_once_when_its_reply_is_lost_and_when_it_comes_again_through_any
 
 #[test]
 fn a_change_that_its_front_gave_up_on_cannot_land_late() {
-    let mesh = Mesh::with(Limits { reopen_timeout: Duration::from_secs(2), ..limits() });
+    let timeout = Duration::from_secs(2);
+    let mesh = Mesh::with(Limits { reopen_timeout: timeout, owner_timeout: timeout, ..limits() });
     let file = mesh.nodes[0].client().file_with("file", &"one".into());
     let client = mesh.nodes[1].client();
     mesh.state().faults.push_back(Fault::Freeze);
