@@ -207,6 +207,10 @@ impl File for OpenFile {
         })
     }
 
+    fn bytes(&self) -> Io<'_, u64> {
+        blocking(&self.handle, |file| Ok(file.metadata()?.len()))
+    }
+
     fn truncate(&self, bytes: u64) -> Io<'_, ()> {
         blocking(&self.handle, move |file| file.set_len(bytes))
     }

@@ -67,6 +67,8 @@ pub trait File: Send + Sync {
     /// Writes `parts` one after another. Each must pass [`is_aligned`].
     fn write(&self, offset: u64, parts: Vec<Bytes>, flush: Flush) -> Io<'_, ()>;
 
+    fn bytes(&self) -> Io<'_, u64>;
+
     fn truncate(&self, bytes: u64) -> Io<'_, ()>;
 
     /// Makes finished writes and the file's size durable.

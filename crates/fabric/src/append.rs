@@ -102,7 +102,11 @@ impl Header {
     pub fn has_intact_payload(&self, append: &[u8]) -> bool {
         let payload =
             append.get(self.payload_start() as usize..).and_then(|rest| rest.get(..self.payload_bytes as usize));
-        payload.is_some_and(|payload| checksum(payload) == self.payload_checksum)
+        payload.is_some_and(|payload| self.is_of(payload))
+    }
+
+    pub fn is_of(&self, payload: &[u8]) -> bool {
+        checksum(payload) == self.payload_checksum
     }
 }
 

@@ -178,7 +178,7 @@ impl Fabric {
         let was_writable = self.shared.is_writable.swap(false, Ordering::AcqRel);
         self.end_session().await;
         for store in self.shared.pool.stores().iter().filter(|store| was_writable && store.is_healthy()) {
-            let _ = store.note_revision(self.shared.cluster, self.shared.mirror.revision()).await;
+            let _ = store.note_coordinator(&self.shared).await;
         }
     }
 

@@ -128,7 +128,7 @@ impl Replica<'_> {
         }
         let file_bytes = self.extent.status().file_bytes;
         let create = async {
-            self.store.note_revision(shared.cluster, shared.mirror.revision()).await?;
+            self.store.note_coordinator(shared).await?;
             let fresh = self.store.create(self.extent.id, file_bytes).await?;
             if is_zeroed && !fresh.is_recycled {
                 let zeros = zeros();

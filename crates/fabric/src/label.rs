@@ -14,8 +14,7 @@ use weft_disk::{Buffer, Disk, Flush, SECTOR_BYTES};
 use crate::catalogue::Cluster;
 use crate::{DiskId, ExtentId, StreamKind, checksum};
 
-pub(crate) const LABEL_NAME: &str = "label";
-const UNFINISHED_LABEL_NAME: &str = "label.new";
+pub const LABEL_NAME: &str = "label";
 const MAGIC: &[u8] = b"WeftLb";
 const COPY_BYTES: usize = 512;
 
@@ -25,6 +24,8 @@ pub(crate) struct DiskLabel {
     pub disk: DiskId,
     /// The highest seen. A coordinator below it was rolled back.
     pub revision: Revision,
+    /// The highest seen of any shard, also one in which nothing was written.
+    pub epoch: u32,
 }
 
 impl Record for DiskLabel {
@@ -66,14 +67,19 @@ pub(crate) fn decode<L: Record>(sector: &[u8]) -> Result<L, record::Error> {
     L::decode(intact.ok_or(record::Error::Malformed(L::NAME))?)
 }
 
+/// The file appears whole or not at all.
+pub(crate) async fn replace(disk: &dyn Disk, name: &str, sectors: Bytes) -> io::Result<()> {
+    let unfinished = format!("{name}.new");
+    let file = disk.create(&unfinished, sectors.len() as u64).await?;
+    file.write(0, vec![sectors], Flush::Later).await?;
+    file.flush().await?;
+    disk.rename(&unfinished, name).await?;
+    disk.flush().await
+}
+
 impl DiskLabel {
-    /// The label appears whole or not at all.
     pub async fn create(&self, disk: &dyn Disk) -> io::Result<()> {
-        let file = disk.create(UNFINISHED_LABEL_NAME, SECTOR_BYTES as u64).await?;
-        file.write(0, vec![encode(self)], Flush::Later).await?;
-        file.flush().await?;
-        disk.rename(UNFINISHED_LABEL_NAME, LABEL_NAME).await?;
-        disk.flush().await
+        replace(disk, LABEL_NAME, encode(self)).await
     }
 
     pub async fn update(&self, disk: &dyn Disk) -> io::Result<()> {

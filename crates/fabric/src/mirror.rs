@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -33,6 +33,7 @@ pub(crate) struct Mirror {
     /// All keys but those of extents.
     entries: RwLock<BTreeMap<String, Entry>>,
     revision: AtomicU64,
+    highest_epoch: AtomicU32,
     /// Since the watch last broke, the coordinator has not been seen to be the same one.
     is_cut_off: AtomicBool,
     advanced: Notify,
@@ -49,6 +50,10 @@ pub(crate) struct Mirror {
 impl Mirror {
     pub fn revision(&self) -> Revision {
         self.revision.load(Ordering::Acquire)
+    }
+
+    pub fn highest_epoch(&self) -> u32 {
+        self.highest_epoch.load(Ordering::Relaxed)
     }
 
     pub fn is_cut_off(&self) -> bool {
@@ -147,6 +152,11 @@ impl Shared {
     }
 }
 
+fn replaced() -> Error {
+    let remedy = "stop every node and run weft recover";
+    Error::Refused(format!("the coordinator was emptied, replaced or restored from a backup; {remedy}"))
+}
+
 fn unheard() -> Error {
     CoordinatorError::Unavailable("this node does not hear from it".into()).into()
 }
@@ -199,10 +209,7 @@ impl Fabric {
         let Shared { coordinator, mirror, cluster, world, .. } = &*self.shared;
         let stored = coordinator.get(CLUSTER_KEY).await?.map(|entry| Cluster::decode(&entry.value)).transpose()?;
         if stored != Some(*cluster) || coordinator.revision().await? < mirror.revision() {
-            let remedy = "stop every node and run weft recover";
-            return Err(Error::Refused(format!(
-                "the coordinator was emptied, replaced or restored from a backup; {remedy}"
-            )));
+            return Err(replaced());
         }
         if needs_snapshot {
             self.load().await?;
@@ -222,7 +229,9 @@ impl Fabric {
         let (mirror, mut is_news) = (&self.shared.mirror, false);
         self.shared.pool.change(|facts| {
             for (key, value) in changes {
-                if key.starts_with(EXTENT_PREFIX) {
+                if key == CLUSTER_KEY && value.as_ref().is_none_or(|(it, _)| *it != self.shared.cluster.encode()) {
+                    return Err(replaced());
+                } else if key.starts_with(EXTENT_PREFIX) {
                     self.apply_to_extent(facts, parse_extent_key(&key)?, value)?;
                 } else if mirror.revision_of(&key) != value.as_ref().map(|(_, revision)| *revision) {
                     is_news |= key != BARRIER_KEY && !key.starts_with(CHECKPOINT_PREFIX);
@@ -311,7 +320,8 @@ impl Fabric {
             bytes.map(Copies::decode).transpose()?;
             shared.mirror.policies.fetch_add(1, Ordering::Relaxed);
         } else if let Some(shard) = key.strip_prefix(OWNER_PREFIX).and_then(parse_shard_id) {
-            bytes.map(OwnerRecord::decode).transpose()?;
+            let epoch = bytes.map(OwnerRecord::decode).transpose()?.map_or(0, |record| record.epoch);
+            shared.mirror.highest_epoch.fetch_max(epoch, Ordering::Relaxed);
             self.owner(shard).into_iter().for_each(|owner| owner.notice_successor());
         }
         if value.is_none() && key == alive_key(shared.node) {

@@ -22,7 +22,7 @@ use crate::upkeep::DELETIONS_AT_ONCE;
 use crate::{Copies, Error, Extent, ExtentId, ExtentStatus, Fabric, Room, Sequence, ShardId, StreamKind, recovery};
 
 /// A sealed file keeps an unused end of up to this fraction, since only a file of full size can be recycled.
-const UNUSED_FRACTION_MAX: u32 = 32;
+pub(crate) const UNUSED_FRACTION_MAX: u32 = 32;
 /// The cleaner counts on the space of what it drops, so it waits this long for other nodes to delete their files.
 const DELETION_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -198,6 +198,7 @@ impl Owner {
         extents.iter().filter(|extent| extent.state() != State::Dropped).map(|extent| extent.status()).collect()
     }
 
+    /// Empty after the coordinator was rebuilt, until one is set.
     pub fn checkpoint(&self) -> Option<Vec<u8>> {
         self.shared().mirror.entry(&checkpoint_key(self.shard)).map(|entry| entry.value)
     }

@@ -11,14 +11,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
-use weft_coordinator::Revision;
 use weft_disk::{Disk, File};
 
-use crate::catalogue::{Cluster, parse_extent_id};
+use crate::catalogue::parse_extent_id;
 use crate::host::Gate;
-use crate::label::DiskLabel;
 use crate::member::Size;
 use crate::request::Fault;
+use crate::roster::Roster;
 use crate::{DiskId, DiskState, ExtentId};
 
 /// Open descriptors kept per disk.
@@ -42,8 +41,8 @@ pub(crate) struct Store {
     handles: Cache<ExtentId, Arc<dyn File>>,
     /// Of the replicas that are open or being changed.
     pub gates: Mutex<BTreeMap<ExtentId, Gate>>,
-    /// The coordinator's revision as the label has it.
-    labelled: tokio::sync::Mutex<Revision>,
+    /// As the disk has it, with the label's time.
+    pub noted: tokio::sync::Mutex<Roster>,
     /// When the routine look at the disk began, while it lasts.
     pub probed_since: Mutex<Option<Duration>>,
 }
@@ -71,24 +70,14 @@ pub(crate) struct Fresh {
     pub is_recycled: bool,
 }
 
-fn replica_name(extent: ExtentId) -> String {
+pub(crate) fn replica_name(extent: ExtentId) -> String {
     format!("{extent}{REPLICA_SUFFIX}")
 }
 
 impl Store {
     pub fn new(id: DiskId, disk: Arc<dyn Disk>, size_bytes: Option<u64>) -> Self {
-        let (has_failed, ledger, gates, labelled, probed_since) = Default::default();
-        Self {
-            id,
-            disk,
-            size_bytes,
-            has_failed,
-            ledger,
-            handles: Cache::new(HANDLES_MAX),
-            gates,
-            labelled,
-            probed_since,
-        }
+        let (has_failed, ledger, gates, noted, probed_since) = Default::default();
+        Self { id, disk, size_bytes, has_failed, ledger, handles: Cache::new(HANDLES_MAX), gates, noted, probed_since }
     }
 
     /// Takes stock of the files that the disk listed. `file_bytes` knows the extents that the coordinator lists.
@@ -143,16 +132,6 @@ impl Store {
     pub fn fault(&self, error: &io::Error) -> Fault {
         let reason = format!("disk {:?}: {error}", self.disk.name());
         if is_shortage(error) { Fault::Unreachable(reason) } else { Fault::Io(reason) }
-    }
-
-    /// Makes the label show that the coordinator has reached `revision`, so that an older one is refused.
-    pub async fn note_revision(&self, cluster: Cluster, revision: Revision) -> io::Result<()> {
-        let mut labelled = self.labelled.lock().await;
-        if *labelled < revision {
-            DiskLabel { cluster, disk: self.id, revision }.update(&*self.disk).await?;
-            *labelled = revision;
-        }
-        Ok(())
     }
 
     /// Asks the host how much room there is, which `sharers` disks on this file system divide.

@@ -17,6 +17,7 @@ use crate::host::Replica;
 use crate::label::LABEL_NAME;
 use crate::limits::{HANG_TIME_MAX, WATCH_INTERVAL};
 use crate::member::{Member, Standing};
+use crate::roster::ROSTER_NAME;
 use crate::store::Store;
 use crate::{Error, Extent, Fabric};
 
@@ -85,13 +86,14 @@ impl Fabric {
         if shared.pool.map().standing(store.id) == Standing::Removed {
             shared.pool.change(|facts| facts.disks.entry(store.id).or_default().store = None);
             store.release_recycled(Duration::MAX).await?;
+            let _ = store.disk.remove(ROSTER_NAME).await;
             return if store.is_empty() { store.disk.remove(LABEL_NAME).await } else { Ok(()) };
         }
         store.gates.lock().retain(|id, gate| Arc::strong_count(gate) > 1 || self.unsealed.lock().contains(id));
         // Writes to open files go on succeeding when their directory has been deleted.
         let _ = store.disk.open(LABEL_NAME).await?.read(0, SECTOR_BYTES).await;
         store.release_recycled(now).await?;
-        store.note_revision(shared.cluster, shared.mirror.revision()).await?;
+        store.note_coordinator(shared).await?;
         self.measure(store).await
     }
 
@@ -134,7 +136,7 @@ impl Extent {
             if self.record().doomed.contains(&disk) {
                 *permit = None;
                 let delete = async {
-                    store.note_revision(self.shared.cluster, self.shared.mirror.revision()).await?;
+                    store.note_coordinator(&self.shared).await?;
                     store.delete(self.id, self.shared.world.monotonic()).await
                 };
                 deleted.extend(replica.blamed(delete).await.is_ok().then_some(disk));

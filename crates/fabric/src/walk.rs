@@ -71,6 +71,15 @@ impl Extent {
             _ => Err(Error::Unavailable(format!("extent {} could not be recovered", self.id))),
         }
     }
+
+    pub async fn read_payload(self: &Arc<Self>, found: &Found) -> Result<Bytes, Error> {
+        self.read(found.payload.offset, found.header.payload_bytes, |payload| found.header.is_of(payload)).await
+    }
+
+    /// Whether a crash may have left an append here unfinished.
+    pub fn may_be_torn(&self, offset: u32) -> bool {
+        matches!(self.state(), State::Sealed { acknowledged, .. } if offset >= acknowledged)
+    }
 }
 
 impl Walk {
@@ -98,6 +107,11 @@ impl Walk {
                 step => return Some(step),
             }
         }
+    }
+
+    /// If so, a gap may be filled once that answers again.
+    pub fn has_lost_a_disk(&self) -> bool {
+        self.readers.iter().any(|reader| reader.is_lost)
     }
 
     pub(crate) async fn step(&mut self) -> Option<Step> {

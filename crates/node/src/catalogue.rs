@@ -210,8 +210,8 @@ impl Catalogue {
     }
 
     fn new_record(&self, name: ShareName) -> ShareRecord {
-        let (id, shard, settings) = (self.world.random(), ShardId(self.world.random()), Settings::default());
-        ShareRecord { name, id, shard, stage: Stage::Creating, copies: Copies::Auto, settings, home: None }
+        let (id, settings) = (self.world.random(), Settings::default());
+        ShareRecord { name, id, shard: ShardId(id), stage: Stage::Creating, copies: Copies::Auto, settings, home: None }
     }
 
     fn listing(&self, record: &ShareRecord) -> Transaction {

@@ -136,6 +136,8 @@ impl Catalogue {
         if record.stage == Stage::Creating {
             self.describe(&fs, &ShareRecord { stage: Stage::Live, ..record.clone() }).await;
             self.update(&record.name, record.id, |record| Ok(ShareRecord { stage: Stage::Live, ..record })).await?;
+        } else if record.stage == Stage::Recovering {
+            self.read_description(record, &fs).await?;
         }
         // Under the lock, so that no change of its settings is missed.
         if let Some(Slot { record, .. }) = self.slots.lock().get(&record.id).filter(|it| it.record.stage == Stage::Live)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::{SetOnce, oneshot};
-use weft_fabric::{Address, Sequence, Step, StreamKind};
+use weft_fabric::{Address, ExtentStatus, Sequence, Step, StreamKind};
 
 use crate::cache::Shelf;
 use crate::entry::{Entry, Generation, Value};
@@ -17,7 +17,7 @@ use crate::in_flight::Token;
 use crate::index::Overlay;
 use crate::key::Span;
 use crate::manifest::Position;
-use crate::record::{self, OWN_PAYLOAD};
+use crate::record::{self, OWN_PAYLOAD, RecordNumber};
 use crate::shard::State;
 use crate::view::Change;
 use crate::{Answer, Error, Prepared, Shard};
@@ -183,48 +183,79 @@ impl Shard {
         let start = {
             let state = &mut *self.state.lock();
             state.journal.acknowledged = state.manifest.position;
-            state.manifest.position.next
+            state.manifest.position
         };
-        let mut gap = None;
-        for status in self
-            .owner
-            .extents()
-            .into_iter()
-            .filter(|status| status.stream == StreamKind::Journal && status.sequence >= start.extent)
-        {
-            let offset = if status.sequence == start.extent { start.offset } else { 0 };
-            let mut walk = self.owner.extent(status.sequence)?.walk(offset)?;
+        let (mut expected, mut gap, mut last) = (start.record + 1, None, None);
+        for (sequence, end) in self.journal_extents(start.next.extent).await? {
+            let offset = if sequence == start.next.extent { start.next.offset } else { 0 };
+            let mut walk = self.owner.extent(sequence)?.walk(offset)?;
             while let Some(step) = walk.next().await {
                 let found = match step {
                     Step::Append(found) => found,
                     Step::Gap { offset, .. } => {
-                        gap = gap.or(Some(Address { extent: status.sequence, offset }));
+                        gap = gap.or(Some((Address { extent: sequence, offset }, walk.has_lost_a_disk())));
                         continue;
                     }
                 };
                 let (number, entries) = record::decode(&found.summary, found.payload)?;
-                let mut state = self.state.lock();
-                let expected = state.journal.acknowledged.record + 1;
-                if number > expected {
-                    return Err(unreadable(expected, gap.unwrap_or(found.payload)));
-                }
-                // A lower number was written again after a replica failed.
-                if number == expected {
-                    gap = None;
-                    let data_bytes =
-                        |entry: &Entry| entry.pointer().map_or(0, |pointer| pointer.stored.live_bytes(entry.span));
-                    state.recent.added_bytes +=
-                        entries.iter().map(|entry| data_bytes(entry) + 2 * entry.encoded_bytes()).sum::<u64>();
-                    state.apply(Position { record: number, next: found.end }, entries, found.total_bytes());
+                if number >= end {
+                    break;
+                } else if number > expected {
+                    return Err(unreadable(expected, gap.unwrap_or((found.payload, false))));
+                } else if number == expected {
+                    let record = (Position { record: number, next: found.end }, entries, found.total_bytes());
+                    last.replace(record).into_iter().for_each(|earlier| self.state.lock().redo(earlier));
+                    (expected, gap) = (number + 1, None);
                 }
             }
         }
-        gap.map_or(Ok(()), |gap| Err(unreadable(self.state.lock().journal.acknowledged.record + 1, gap)))
+        // An owner that never saw this record has dropped its data, and a recovery found it on a stale replica.
+        let is_stray =
+            |entry: &Entry| entry.pointer().is_some_and(|it| self.owner.extent(it.stored.address.extent).is_err());
+        match last {
+            Some((position, entries, _)) if entries.iter().any(is_stray) => {
+                tracing::warn!(shard = %self.id(), position.record, "the last record is left out, as its data is gone")
+            }
+            last => last.into_iter().for_each(|last| self.state.lock().redo(last)),
+        }
+        gap.map_or(Ok(()), |gap| Err(unreadable(expected, gap)))
+    }
+
+    /// Each with the first number that a later extent has. A record that was not acknowledged is written again there,
+    /// or its number is given to another by the next owner, so from that number on the earlier extent does not count.
+    async fn journal_extents(&self, first: Sequence) -> Result<Vec<(Sequence, RecordNumber)>, Error> {
+        let mut statuses = self.owner.extents();
+        statuses.retain(|status| status.stream == StreamKind::Journal && status.sequence >= first);
+        let (mut extents, mut end) = (Vec::new(), RecordNumber::MAX);
+        while let Some(ExtentStatus { sequence, .. }) = statuses.pop() {
+            extents.push((sequence, end));
+            if statuses.is_empty() {
+                break;
+            }
+            let mut walk = self.owner.extent(sequence)?.walk(0)?;
+            while let Some(step) = walk.next().await {
+                match step {
+                    Step::Append(found) => {
+                        end = end.min(record::decode(&found.summary, found.payload)?.0);
+                        break;
+                    }
+                    Step::Gap { .. } if walk.has_lost_a_disk() => {
+                        return Err(Error::Unavailable(format!(
+                            "a disk with journal extent {sequence} does not answer"
+                        )));
+                    }
+                    Step::Gap { .. } => {}
+                }
+            }
+        }
+        extents.reverse();
+        Ok(extents)
     }
 }
 
-fn unreadable(number: u64, near: Address) -> Error {
-    Error::Damaged(format!("journal record {number}, near {near}, has no good copy on the disks that are present"))
+fn unreadable(number: u64, (near, may_pass): (Address, bool)) -> Error {
+    let reason = format!("journal record {number}, near {near}, has no good copy on the disks that are present");
+    if may_pass { Error::Unavailable(reason) } else { Error::Damaged(reason) }
 }
 
 impl Journal {
@@ -237,6 +268,12 @@ impl Journal {
 }
 
 impl State {
+    fn redo(&mut self, (position, entries, journal_bytes): (Position, Vec<Entry>, u32)) {
+        let data_bytes = |entry: &Entry| entry.pointer().map_or(0, |pointer| pointer.stored.live_bytes(entry.span));
+        self.recent.added_bytes += entries.iter().map(|it| data_bytes(it) + 2 * it.encoded_bytes()).sum::<u64>();
+        self.apply(position, entries, journal_bytes);
+    }
+
     fn apply(&mut self, position: Position, entries: Vec<Entry>, journal_bytes: u32) {
         let mut last_named = position.next.extent;
         self.named.insert(last_named, position.record);

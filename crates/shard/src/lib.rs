@@ -25,6 +25,7 @@ mod prepare;
 mod read_ahead;
 mod record;
 mod resources;
+mod salvage;
 mod shard;
 mod statistics;
 mod survey;

@@ -112,14 +112,6 @@ impl Shard {
         instance: u32,
     ) -> Result<Arc<Self>, Error> {
         let owner = resources.fabric.own(id, copies).await?;
-        let manifest = Manifest::load(&owner).await?;
-        let mut state = State { last_change: resources.world.monotonic(), ..State::default() };
-
-        // Nothing says which extents the runs point into.
-        let with_data = owner.extents().into_iter().filter(|status| status.stream != StreamKind::Index);
-        state.named = with_data.map(|status| (status.sequence, manifest.position.record)).collect();
-        let fragmented = Mutex::new(Fragmented::from_series(&manifest.fragmented));
-        state.install(manifest);
         let stream = |kind| Stream::new(owner.clone(), kind);
         let lanes = (resources.fabric.devices() / owner.room().copies as usize).clamp(1, LANES_MAX);
         let streams = Streams {
@@ -128,12 +120,27 @@ impl Shard {
             cold: stream(StreamKind::Data),
             index: stream(StreamKind::Index),
         };
-        let (upkeep, trails) = Default::default();
-        let shard = Self { resources, owner, instance, streams, state: Mutex::new(state), upkeep, trails, fragmented };
-        shard.distrust_damaged_runs().await;
-        shard.replay().await?;
+        let (state, upkeep, trails, fragmented) = Default::default();
+        let shard = Self { resources, owner, instance, streams, state, upkeep, trails, fragmented };
+        match shard.owner.checkpoint() {
+            Some(root) if root.is_empty() => shard.salvage().await?,
+            _ => shard.resume(Manifest::load(&shard.owner).await?).await?,
+        }
         shard.report_load(&mut shard.state.lock());
         Ok(Arc::new(shard))
+    }
+
+    /// Starts from `manifest`, whatever was tried before, and replays what follows it.
+    pub(crate) async fn resume(&self, manifest: Manifest) -> Result<(), Error> {
+        let mut state = State { last_change: self.world().monotonic(), ..State::default() };
+        // Nothing says which extents the runs point into.
+        let with_data = self.owner.extents().into_iter().filter(|status| status.stream != StreamKind::Index);
+        state.named = with_data.map(|status| (status.sequence, manifest.position.record)).collect();
+        *self.fragmented.lock() = Fragmented::from_series(&manifest.fragmented);
+        state.install(manifest);
+        *self.state.lock() = state;
+        self.distrust_damaged_runs().await;
+        self.replay().await
     }
 
     pub fn id(&self) -> ShardId {

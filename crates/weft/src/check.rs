@@ -12,10 +12,11 @@ pub async fn run(data: &Path, storage: Storage, format: Format) -> Result<()> {
     let directory = DataDirectory::open(data, &storage.disks)?;
     let report = weft_node::check(directory, &storage.disks, storage.io_mode(), storage.memory_bytes()).await?;
     format.print(&report, in_words)?;
-    ensure!(
-        report.problems.is_empty(),
-        "{data:?} is damaged; bring back any missing disk, or restore what is lost from a backup"
-    );
+    let remedy = match report.replicas {
+        Some(_) => "bring back any missing disk, then start the node, which repairs it from other nodes' copies",
+        None => "bring back any missing disk, or restore what is lost from a backup",
+    };
+    ensure!(report.problems.is_empty(), "{data:?} is damaged; {remedy}");
     Ok(())
 }
 
@@ -28,5 +29,11 @@ fn in_words(report: &CheckReport) -> String {
         (0, warnings) => format!("nothing is lost, with {}", count(warnings, "warning")),
         (problems, _) => count(problems, "problem"),
     };
-    format!("{findings}Checked {} in {}: {verdict}.", size(report.checked_bytes), count(report.shares, "share"))
+    let (what, note) = match report.replicas {
+        Some(replicas) => {
+            (count(replicas, "replica"), "\nWhole shares span nodes, and are checked by the cluster's scrub.")
+        }
+        None => (count(report.shares, "share"), ""),
+    };
+    format!("{findings}Checked {} in {what}: {verdict}.{note}", size(report.checked_bytes))
 }

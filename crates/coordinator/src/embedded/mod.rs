@@ -45,6 +45,12 @@ impl Embedded {
         files::ids(directory).is_ok_and(|ids| !ids.is_empty())
     }
 
+    /// Deletes the files of every coordinator in `directory`.
+    pub fn remove(directory: &Path) -> std::io::Result<()> {
+        let mut paths = files::ids(directory)?.into_iter().flat_map(|id| files::paths(directory, id));
+        paths.try_for_each(|path| files::remove(&path))
+    }
+
     /// With all its files in one directory.
     pub fn open(directory: &Path) -> Result<Self, Error> {
         let mut mirror = Mirror::find(directory, Vec::new(), false)?;

@@ -1,6 +1,6 @@
 //! What is lost when the only copy of something is bad.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -8,23 +8,26 @@ use weft_shard::{Error, Key};
 
 use crate::{DATA, ITEMS, change, noise, read, run, settle, temporary, write};
 
-/// Changes the newest extent that holds `needle`, given the last place where it does.
-fn alter(directory: &Path, needle: &[u8], alter: fn(&mut Vec<u8>, usize)) {
+/// The newest extent that holds `needle`, its bytes, and the last place where it does.
+pub fn holding(directory: &Path, needle: &[u8]) -> (PathBuf, Vec<u8>, usize) {
     let mut paths: Vec<_> = std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "extent"));
     paths.sort();
-    for path in paths.into_iter().rev() {
-        let mut bytes = std::fs::read(&path).unwrap();
-        if path.extension().is_some_and(|extension| extension == "extent")
-            && let Some(at) = bytes.windows(needle.len()).rposition(|window| window == needle)
-        {
-            alter(&mut bytes, at);
-            return std::fs::write(path, bytes).unwrap();
-        }
-    }
-    panic!("no extent holds it");
+    let search = |path: PathBuf| {
+        let bytes = std::fs::read(&path).unwrap();
+        let at = bytes.windows(needle.len()).rposition(|window| window == needle)?;
+        Some((path, bytes, at))
+    };
+    paths.into_iter().rev().find_map(search).expect("an extent holds it")
 }
 
-fn damage(directory: &Path, needle: &[u8]) {
+fn alter(directory: &Path, needle: &[u8], alter: fn(&mut Vec<u8>, usize)) {
+    let (path, mut bytes, at) = holding(directory, needle);
+    alter(&mut bytes, at);
+    std::fs::write(path, bytes).unwrap();
+}
+
+pub fn damage(directory: &Path, needle: &[u8]) {
     alter(directory, needle, |bytes, at| bytes[at] ^= 1);
 }
 

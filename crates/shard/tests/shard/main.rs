@@ -2,6 +2,7 @@
 
 mod damage;
 mod model;
+mod salvage;
 mod space;
 
 use std::path::Path;

@@ -1,0 +1,137 @@
+//! Rebuilding a coordinator from the disks, and the shares' records from the shares.
+//!
+//! A shard may lie on many nodes, so it is first listed as a share named after it. Its first owner reads the true record.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use weft_coordinator::record::{self, Record};
+use weft_coordinator::{Coordinator, Transaction};
+use weft_disk::IoMode;
+use weft_fabric::{Access, Copies, Keys, NodeId, Options, Progress, Rebuild, ShardId};
+use weft_fs::{Fs, Settings};
+use weft_runtime::{RealWorld, World};
+
+use crate::catalogue::STARTED_KEY;
+use crate::disks::stopped::{PRIVATE_KEYS, Stopped};
+use crate::limits::Memory;
+use crate::share::{ShareRecord, Stage};
+use crate::storage::Storage;
+use crate::{Catalogue, ClusterAccess, DataDirectory, DiskOption, Error, ShareName};
+
+pub struct RecoveryOptions {
+    /// In addition to those that the node remembers.
+    pub disks: Vec<DiskOption>,
+    pub io_mode: IoMode,
+    pub memory_bytes: u64,
+    pub cluster: Option<ClusterAccess>,
+    /// Finishes although disks are missing.
+    pub is_forced: bool,
+}
+
+pub struct Recovery {
+    pub progress: Progress,
+    /// Only on a single node: each share, and why it does not open.
+    pub shares: Vec<(ShareName, Option<String>)>,
+}
+
+pub async fn recover(directory: DataDirectory, options: RecoveryOptions) -> Result<Recovery, Error> {
+    let (data, world) = (directory.path().to_owned(), Arc::new(RealWorld::default()));
+    let memory = Memory::divide(options.memory_bytes)?;
+    let mut node = Stopped::open(&data, &options.disks, options.io_mode).await?;
+    let lone_node = node.stock.lone_node()?;
+    node.stock.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+    let rebuild = async |coordinator: &dyn Coordinator, stopped: &Stopped, node| {
+        let (world, is_forced, private) = (&*world, options.is_forced, PRIVATE_KEYS);
+        Rebuild { world, coordinator, node, is_forced, private, describe }.add(&stopped.stock).await
+    };
+    if let Some(access) = &options.cluster {
+        if node.embedded.is_some() {
+            let remedy = "leave out --etcd, or run weft cluster migrate";
+            return Err(Error::Invalid(format!("{data:?} holds a single node's pool; {remedy}")));
+        }
+        let (etcd, _) = access.connect(false).await?;
+        let known = node.membership.as_ref().map(|membership| membership.node).or(node.stock.last_node());
+        let id = known.unwrap_or_else(|| NodeId(world.random()));
+        let progress = rebuild(&*etcd, &node, id).await?;
+        node.join(id)?;
+        // A migration that was cut short may have left one.
+        node.remove_embedded()?;
+        return Ok(Recovery { progress, shares: Vec::new() });
+    } else if node.membership.is_some() {
+        return Err(Error::Invalid(format!("{data:?} is a node of a cluster; give --etcd and --cluster-key")));
+    }
+
+    let is_needed = match &node.embedded {
+        Some(embedded) => node.stock.judge(&**embedded).await?.needs_rebuild()?,
+        None => true,
+    };
+    let mut progress = Progress { is_finished: true, missing: Vec::new() };
+    if is_needed {
+        let missing = node.stock.absent();
+        if !missing.is_empty() && !options.is_forced {
+            return Err(Error::Invalid(format!(
+                "the pool also had these disks: {}; name each with --disk, give --etcd if they are other nodes', \
+                 or give --without-missing if they are lost for good",
+                missing.join(", ")
+            )));
+        }
+        let embedded = node.renew_embedded().await?;
+        progress = rebuild(&embedded, &node, lone_node).await?;
+    }
+    drop(node);
+
+    let (disks, mode, access) = (&options.disks, options.io_mode, Options::new(Access::ReadWrite));
+    let storage = Storage::open(world.clone(), directory, disks, mode, memory, access, None).await?;
+    let (fabric, engine) = (storage.pool.fabric.clone(), storage.engine.clone());
+    let catalogue = Catalogue::open(world, fabric, engine, memory.retries_bytes, memory.shares_opening()).await?;
+    let shares = catalogue.list().into_iter().map(|slot| (slot.record.name, slot.setback)).collect();
+    catalogue.stop().await;
+    Ok(Recovery { progress, shares })
+}
+
+fn describe(shards: &BTreeMap<ShardId, Copies>) -> Keys {
+    let records = shards.iter().map(|(&shard, &copies)| ShareRecord {
+        name: format!("recovered-{shard}").parse().expect("that is a valid name"),
+        id: shard.0,
+        shard,
+        stage: Stage::Recovering,
+        copies,
+        settings: Settings::default(),
+        home: None,
+    });
+    records.map(|record| (record.key(), record.encode())).chain([(STARTED_KEY.into(), Vec::new())]).collect()
+}
+
+impl Catalogue {
+    /// Replaces a recovered share's record with the one in its shard. It keeps its name if that one's is taken.
+    pub(crate) async fn read_description(&self, listed: &ShareRecord, fs: &Fs) -> Result<(), Error> {
+        let stored = match fs.description().await {
+            Err(weft_fs::Error::Io(_)) => None,
+            stored => stored?,
+        };
+        let described = match stored.map(|bytes| ShareRecord::decode(&bytes)).transpose() {
+            Err(record::Error::Malformed(_)) => None,
+            decoded => decoded?,
+        };
+        let described = ShareRecord { stage: Stage::Live, ..described.unwrap_or_else(|| listed.clone()) };
+        let replace = || {
+            let is_unread = |value: &[u8]| ShareRecord::decode(value).is_ok_and(|it| it.stage == Stage::Recovering);
+            let Some(entry) = self.fabric.entry(&listed.key()).filter(|entry| is_unread(&entry.value)) else {
+                return Ok::<_, Error>(None);
+            };
+            let replace = Transaction::default().expect(&entry.key, Some(entry.revision));
+            Ok(Some(match self.fabric.entry(&described.key()) {
+                None => {
+                    replace.delete(entry.key).expect(described.key(), None).put(described.key(), described.encode())
+                }
+                Some(_) => {
+                    replace.put(entry.key, ShareRecord { name: listed.name.clone(), ..described.clone() }.encode())
+                }
+            }))
+        };
+        self.fabric.change(replace).await?;
+        self.refresh();
+        Ok(())
+    }
+}
