@@ -23,9 +23,14 @@ impl Fabric {
     pub(crate) fn report(&self) -> Report {
         let (now, mut stores) = (self.shared.world.monotonic(), self.shared.pool.stores());
         stores.retain(|it| it.is_healthy() && it.probed_since.lock().is_none_or(|since| now < since + WATCH_INTERVAL));
+        let unreached = self.shared.pool.look(|facts| {
+            let silent = facts.nodes.values().filter(|it| it.down_since.is_none() && it.report.is_none());
+            silent.map(|it| it.record.id).collect()
+        });
         Report {
             node: self.shared.node,
             has_lease: self.shared.has_lease(),
+            unreached,
             disks: stores.iter().filter(|_| self.shared.may_write()).map(|store| (store.id, store.size())).collect(),
             live_bytes: self.live_bytes.load(Ordering::Relaxed),
             repaired_bytes_per_second: self.repaired_bytes_per_second.load(Ordering::Relaxed),

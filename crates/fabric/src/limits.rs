@@ -11,7 +11,7 @@ pub(crate) const RENEWAL_INTERVAL: Duration = Duration::from_millis(200);
 pub(crate) const SESSION_AGE_FOR_TAKEOVER: Duration = Duration::from_secs(3);
 /// After this, any node may take a shard that the one whose turn it was has not taken.
 pub(crate) const VACANCY_PATIENCE: Duration = Duration::from_secs(1);
-/// An owner that reaches none of its live peers for this long gives its shards to them.
+/// An owner that has no live peer with which calls go both ways for this long gives its shards to them.
 pub(crate) const ISOLATION_PATIENCE: Duration = Duration::from_secs(2);
 /// For a read on a node that has neither a lease nor an answer from its journal's replicas.
 pub(crate) const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(5);

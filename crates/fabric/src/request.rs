@@ -79,6 +79,8 @@ impl Record for Reply {
 pub struct Report {
     pub node: NodeId,
     pub has_lease: bool,
+    /// The live nodes that do not answer it.
+    pub unreached: Vec<NodeId>,
     /// Those that answer.
     pub disks: BTreeMap<DiskId, Size>,
     /// What the shards that it owns hold, with every copy.

@@ -45,12 +45,13 @@ impl Fabric {
         if !self.is_clustered() {
             return homes.keys().map(|&shard| (shard, Task::Own)).collect();
         }
-        // Whether each live node wants shards, and whether this one reaches it.
+        // Whether each live node wants shards, and whether it and this one can call each other.
         let live: BTreeMap<NodeId, (bool, bool)> = shared.pool.look(|facts| {
             let describe = |(&id, node): (&NodeId, &crate::pool::NodeFacts)| {
                 let (alive, _) = shared.mirror.get::<AliveRecord>(&alive_key(id))?;
                 let is_stopping = alive.is_stopping || (id == this && self.is_stopping());
-                Some((id, (!node.record.is_draining && !is_stopping, node.report.is_some())))
+                let is_reached = node.report.as_ref().is_some_and(|report| !report.unreached.contains(&this));
+                Some((id, (!node.record.is_draining && !is_stopping, is_reached)))
             };
             facts.nodes.iter().filter_map(describe).collect()
         });
