@@ -182,10 +182,13 @@ impl Cleaner {
         for Victim { shard, status, cost_bytes, .. } in victims {
             // Nothing is freed before the round's merge, and writers go on taking room meanwhile.
             let budget = budget(&shard);
-            let has_room = tried.is_empty()
-                || index_bytes + cost_bytes + budget.reserved_bytes / 2 <= budget.spare_reserve_bytes();
-            if !has_room || (urgency == Urgency::Quiet && !self.is_quiet(engine)) {
+            let has_room = index_bytes + cost_bytes + budget.reserved_bytes / 2 <= budget.spare_reserve_bytes();
+            // Otherwise each round would clean the small index extent that the last has left, without end.
+            let pays_alone = u64::from(status.file_bytes) > cost_bytes + ROUND_COST_BYTES / 2;
+            if (!has_room && !tried.is_empty()) || (urgency == Urgency::Quiet && !self.is_quiet(engine)) {
                 break;
+            } else if !has_room && !pays_alone {
+                continue;
             }
             tried.push((shard.instance, status.sequence));
             outcome.moved_bytes += cost_bytes;
