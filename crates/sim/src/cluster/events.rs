@@ -31,7 +31,10 @@ pub(crate) enum Event {
     BadNetwork,
     Tie,
     Absence,
+    Rush,
     Reboot,
+    FullPool,
+    MovedDisk,
     DiskErrors,
     HungDisk,
     SlowDisk,
@@ -52,12 +55,12 @@ use Event::*;
 #[rustfmt::skip]
 pub(crate) const OUTAGES: &[Event] = &[
     Kill, PowerLoss, Blackout, Freeze, Stop, Partition, Isolation, CoordinatorCut, CoordinatorOutage, LateCommits,
-    BadNetwork, Tie, Absence,
+    BadNetwork, Tie, Absence, Rush,
 ];
 #[rustfmt::skip]
 pub(crate) const OTHER_EVENTS: &[Event] = &[
     Reboot, DiskErrors, HungDisk, SlowDisk, FullDisk, Rot, WipedDisk, WipedNode, Drain, NewDisk, NewNode, Copies, Scrub,
-    PassingShare,
+    PassingShare, FullPool, MovedDisk,
 ];
 
 impl Story {
@@ -66,7 +69,7 @@ impl Story {
         let destroys = matches!(event, Rot | WipedDisk | WipedNode);
         if (destroys || event == Absence) && self.copies_min == 1 {
             return Ok(());
-        } else if destroys || matches!(event, Reboot | Absence) {
+        } else if destroys || matches!(event, Reboot | Absence | FullPool | MovedDisk) {
             self.recover().await.with_context(|| format!("before {event:?}"))?;
         }
         // So that it meets calls at every stage.
@@ -84,6 +87,9 @@ impl Story {
             DiskErrors | HungDisk | SlowDisk | FullDisk => self.spoil(event, disk),
             Rot | WipedDisk | WipedNode => self.destroy(event, server, disk)?,
             Absence => self.do_without(&server).await?,
+            Rush => self.users.hurry(Duration::from_millis(world.scaled(5..150))),
+            FullPool => self.fill_pool().await?,
+            MovedDisk => self.move_disk(server, disk).await?,
             Reboot => self.reboot(&server).await?,
             Tie | Drain | NewDisk | NewNode | Copies | Scrub | PassingShare => self.administer(event, server),
         }
@@ -217,6 +223,7 @@ impl Story {
         }
         self.cluster.count("disks that failed, hung, were slow or filled up", 1);
         self.users.excuses_io_errors.update(|excuses| excuses || event == DiskErrors);
+        self.may_lack_disks.update(|may| may || matches!(event, DiskErrors | HungDisk));
         tracing::info!(?faults);
         disk.state().faults = faults;
         self.later(move |_| disk.state().faults = Faults::default());
@@ -251,6 +258,24 @@ impl Story {
         Ok(())
     }
 
+    /// To another node, which may have the other copies of what it holds.
+    async fn move_disk(self: &Rc<Self>, from: Rc<Server>, disk: SimDisk) -> Result<()> {
+        let to = self.world.pick(&self.cluster.servers());
+        if from.disks().len() > 1 {
+            self.cluster.count("disks moved", 1);
+            self.cluster.cut_power(&from);
+            // While its node has a lease, the disk is taken for a copy.
+            self.cluster.pause(Duration::from_secs(3)).await?;
+            from.disks.borrow_mut().retain(|other| other.device() != disk.device());
+            to.disks.borrow_mut().push(disk);
+            for server in [from, to] {
+                self.cluster.cut_power(&server);
+                self.restart_later(server);
+            }
+        }
+        Ok(())
+    }
+
     fn administer(self: &Rc<Self>, event: Event, server: Rc<Server>) {
         let (cluster, world) = (self.cluster.clone(), &self.world);
         let (desk, share, servers) =
@@ -280,6 +305,7 @@ impl Story {
             }
             NewDisk if server.disks().len() < 3 => {
                 let disk = cluster.new_disk();
+                self.may_lack_disks.set(true);
                 server.disks.borrow_mut().push(disk.clone());
                 self.command(&server, "disks added", async move |run, node| {
                     Ok(node.fabric.add_disk(cluster.disk_config(&disk, run)).await.map(drop)?)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use weft_coordinator::record::Record;
 use weft_disk::Disk;
-use weft_fabric::{DiskId, EXTENT_PREFIX, ExtentRecord, ExtentState, Health};
+use weft_fabric::{Copies, DiskId, EXTENT_PREFIX, ExtentRecord, ExtentState, Health, ShardId};
 use weft_fs::Fs;
 
 use super::Cluster;
@@ -83,18 +83,18 @@ impl Cluster {
         Ok(())
     }
 
-    /// The disks hold exactly what the coordinator lists, and no job on an extent is half done.
+    /// The disks hold exactly what the coordinator lists, in the right number and racks, and no job is half done.
     pub(super) fn is_tidy(&self) -> Result<()> {
         let (mut files, mut places) = (BTreeSet::new(), BTreeMap::new());
         for server in self.servers() {
             for disk in server.disks() {
                 let id = self.disk_id(&disk)?;
-                places.insert(id, server.number);
+                places.insert(id, (server.number, server.rack.clone()));
                 let medium = &disk.state().medium;
                 files.extend(medium.files.keys().filter(|it| it.ends_with(REPLICA_SUFFIX)).map(|it| (it.clone(), id)));
             }
         }
-        let shards = self.served()?;
+        let (shards, all_racks) = (self.served()?, BTreeSet::from_iter(places.values().map(|(_, rack)| rack)));
         for (name, record) in self.extents()? {
             let mut shards = shards.iter().map(|fs| fs.shard());
             let shard = shards.find(|it| name.starts_with(&it.id().to_string())).context("an extent has no share")?;
@@ -102,13 +102,20 @@ impl Cluster {
             let is_at_rest = record.incoming.is_none() && record.doomed.is_empty() && record.lagging.is_empty();
             let nodes: BTreeSet<_> = record.replicas.iter().filter_map(|disk| places.get(disk)).collect();
             let has_files = record.replicas.iter().all(|&disk| files.remove(&(name.clone(), disk)));
-            let is_apart = nodes.len() == record.replicas.len();
+            let (asked, racks) = (self.copies(shard.id())?, BTreeSet::from_iter(nodes.iter().map(|(_, rack)| rack)));
+            let is_apart = [nodes.len(), record.replicas.len()] == [asked; 2]
+                && (is_in_use || racks.len() == asked.min(all_racks.len()));
             ensure!((is_sealed(&record) || is_in_use) && is_at_rest && is_apart && has_files, "{name} is {record:x?}");
         }
         match files.first() {
             Some((name, disk)) => bail!("the coordinator does not list {name} on disk {disk}"),
             None => Ok(()),
         }
+    }
+
+    fn copies(&self, shard: ShardId) -> Result<usize> {
+        let stored = self.coordinator.peek(&format!("copies/{shard}")).pop();
+        Ok(stored.map_or(Ok(Copies::Auto), |entry| Copies::decode(&entry.value))?.within(self.servers.borrow().len()))
     }
 
     /// Reads every copy of all that is in use.

@@ -1,8 +1,9 @@
 //! Several nodes, wired as `weft serve` wires them, on one network and one coordinator.
 //!
-//! `story` strikes them with `events`, while `users` work and `history` notes what they were told. Then `recovery` ends
+//! `story` strikes them with `events` and `drills`, while `users` work and `history` notes what they were told. Then `recovery` ends
 //! every fault, and `judges` says what must hold.
 
+mod drills;
 mod events;
 mod history;
 mod judges;

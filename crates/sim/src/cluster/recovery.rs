@@ -2,21 +2,14 @@
 //! that have retired a disk, removing what was wiped or drained, and asking for a scrub after rot.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use weft_disk::Disk;
 use weft_fabric::{DiskState, Error, Leaver};
-use weft_fs::{NewAttributes, ROOT};
-use weft_runtime::{World, within};
 
 use super::server::{Node, Server};
 use super::story::Story;
-use crate::call::root;
 use crate::process::Life;
-
-/// A lease's end, the age that a session needs for a takeover, and a few timeouts.
-const FAILOVER_TIME_MAX: Duration = Duration::from_secs(15);
 
 impl Story {
     pub async fn recover(&self) -> Result<()> {
@@ -32,6 +25,7 @@ impl Story {
             let remove = async || Ok(self.desk()?.fabric.remove(leaver, true).await?);
             cluster.eventually("what was wiped is removed", remove).await?;
         }
+        self.empty_pool().await?;
         if let Some(leaver) = self.draining.take() {
             self.end_drain(leaver).await?;
         }
@@ -51,12 +45,13 @@ impl Story {
     fn revive(&self) -> Result<()> {
         let uses_all_disks = |server: &Server, node: Node| {
             let known = node.fabric.disks();
-            let mut healthy = known.iter().filter(|it| it.node == server.id.get() && it.state == DiskState::Healthy);
-            let healthy: Vec<_> = healthy.by_ref().map(|it| &it.name[..]).collect();
+            let healthy = known.iter().filter(|it| it.node == server.id.get() && it.state == DiskState::Healthy);
+            let healthy: Vec<_> = healthy.map(|it| &it.name[..]).collect();
             server.disks().iter().all(|disk| healthy.contains(&disk.name()))
         };
         for server in self.cluster.servers() {
             if server.node().is_some_and(|node| !uses_all_disks(&server, node)) {
+                ensure!(self.may_lack_disks.get(), "node {} has given up a sound disk", server.number);
                 tracing::info!(node = server.number, "restarts for its disks");
                 server.set_life(Life::Ended);
             }
@@ -107,66 +102,5 @@ impl Story {
             cluster.count("copies mended", node.fabric.health().await.healed_reads);
         }
         cluster.eventually("every copy is right", async || cluster.check().await).await
-    }
-
-    /// Takes a node of a whole cluster away in one of several ways, and sees that every share is soon served without it.
-    pub async fn do_without(&self, server: &Server) -> Result<()> {
-        let (cluster, way) = (&self.cluster, self.world.within(0..7));
-        tracing::info!(way);
-        match way {
-            0 => server.set_life(Life::Ended),
-            1 => server.set_life(Life::Frozen),
-            2 => cluster.cut_power(server),
-            3 => server.disks().iter().for_each(|disk| disk.state().faults.is_hung = true),
-            _ => {
-                server.coordinator.set_cut_off(way != 4);
-                for other in cluster.servers().iter().filter(|_| way != 5) {
-                    let cuts = [(server.address, other.address), (other.address, server.address)];
-                    cluster.network.state().faults.cuts.extend(cuts);
-                }
-            }
-        }
-        let started = self.world.monotonic();
-        for share in &self.shares {
-            let write = async || {
-                let (run, fs) = cluster.openings(share).pop().context("it is open nowhere")?;
-                let (caller, new) = (root(), NewAttributes { mode: Some(0o777), ..NewAttributes::default() });
-                let change = run.process.host(fs.setattr(&caller, None, ROOT, &new, None));
-                Ok(within(&self.world, Duration::from_secs(1), change).await.flatten().context("it is silent")??)
-            };
-            cluster.eventually("a share is served without a node", write).await?;
-        }
-        let pause = self.world.monotonic() - started;
-        ensure!(pause < FAILOVER_TIME_MAX, "the shares took {pause:.1?} to be served without a node");
-        cluster.count("nodes done without", 1);
-        Ok(())
-    }
-
-    /// Takes a node of a whole cluster down for longer than its lease, and sees that nothing is copied for that.
-    pub async fn reboot(&self, server: &Rc<Server>) -> Result<()> {
-        let (cluster, downtime) = (&self.cluster, Duration::from_secs(3));
-        if cluster.layout.repair_after < 2 * downtime {
-            return Ok(());
-        }
-        let disk = self.world.pick(&server.disks());
-        let id = cluster.disk_id(&disk)?;
-        cluster.cut_power(server);
-        // Moves that are under way may end.
-        cluster.pause(downtime / 3).await?;
-        let (before, files) = (cluster.sealed_files(id)?, disk.state().medium.files.clone());
-        let changes = |name: &str| files.get(name).map(|file| file.lock().last_change);
-        let changes_before: Vec<_> = before.keys().map(|name| changes(name)).collect();
-        cluster.pause(downtime).await?;
-        for (name, record) in cluster.sealed_files(id)? {
-            let is_kept = |old: &weft_fabric::ExtentRecord| record.disks().all(|new| old.disks().any(|it| it == new));
-            ensure!(before.get(&name).is_none_or(is_kept), "{name} was copied while its node rebooted");
-        }
-        self.recover().await?;
-        let after = cluster.sealed_files(id)?;
-        for (name, changes_before) in before.keys().zip(changes_before).filter(|(name, _)| after.contains_key(*name)) {
-            ensure!(changes(name) == changes_before, "{name} was written anew after a reboot");
-            cluster.count("replicas that outlasted a reboot", 1);
-        }
-        Ok(())
     }
 }

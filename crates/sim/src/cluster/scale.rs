@@ -19,13 +19,13 @@ use crate::{Setup, SimWorld, Tally};
 const NODES: usize = 64;
 const ADDED_NODES: usize = 8;
 const SHARES_PER_NODE: usize = 2;
-/// Each gets an extent of its own, since the disks are so small.
-const WRITES_PER_SHARE: u64 = 16;
+/// A share spreads them over eight extents.
+const WRITES_PER_SHARE: u64 = 8;
 const WRITE_BYTES: u64 = 128 << 10;
 
 pub(crate) fn scale(world: &SimWorld) -> Result<Tally> {
     let (repair_after, config) = (Duration::from_secs(1), Setup::plain().config);
-    Cluster::play(world, Layout { racks: 8, disk_bytes: 64 << 20, repair_after, config }, async |cluster| {
+    Cluster::play(world, Layout { racks: 8, disk_bytes: 512 << 20, repair_after, config }, async |cluster| {
         cluster.grow(NODES).await?;
         cluster.fill().await?;
         cluster.weigh("fullest node when filled, % of the mean", cluster.stored_bytes()?, 150)?;
@@ -87,7 +87,9 @@ impl Cluster {
             }
             anyhow::Ok(())
         };
-        try_join_all((0..nodes.len() * SHARES_PER_NODE).map(fill)).await.map(drop)
+        try_join_all((0..nodes.len() * SHARES_PER_NODE).map(fill)).await?;
+        // Until idle extents are sealed and cut to size.
+        self.pause(Duration::from_secs(25)).await
     }
 
     fn stored_bytes(&self) -> Result<Vec<u64>> {

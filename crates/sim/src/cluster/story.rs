@@ -32,6 +32,10 @@ pub(super) struct Story {
     pub lost: RefCell<Vec<Leaver>>,
     pub draining: Cell<Option<Leaver>>,
     pub has_rot: Cell<bool>,
+    /// The share with the file that fills the pool.
+    pub ballast: Cell<Option<&'static str>>,
+    /// Whether a node has had cause to retire a disk, or has not heard of a new one.
+    pub may_lack_disks: Cell<bool>,
     pub recoveries: Cell<u64>,
     /// A clone is held by each command under way.
     pub commands: Rc<()>,
@@ -91,9 +95,25 @@ impl Story {
             let is_served = async || (!cluster.openings(share).is_empty()).then_some(()).context("it is not");
             cluster.eventually("a new share is served", is_served).await?;
         }
-        let users = Users::start(cluster, &shares, events.contains(&Event::FullDisk)).await?;
-        let (cluster, (lost, draining, has_rot, recoveries, commands)) = (cluster.clone(), Default::default());
-        Ok(Rc::new(Self { cluster, world, users, shares, copies_min, lost, draining, has_rot, recoveries, commands }))
+        let users =
+            Users::start(cluster, &shares, events.iter().any(|it| matches!(it, Event::FullDisk | Event::FullPool)))
+                .await?;
+        let (cluster, (lost, draining, has_rot, ballast, may_lack_disks, recoveries, commands)) =
+            (cluster.clone(), Default::default());
+        Ok(Rc::new(Self {
+            cluster,
+            world,
+            users,
+            shares,
+            copies_min,
+            lost,
+            draining,
+            has_rot,
+            ballast,
+            may_lack_disks,
+            recoveries,
+            commands,
+        }))
     }
 
     /// Often too short for a lease to end, and often long enough.
