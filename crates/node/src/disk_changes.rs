@@ -8,7 +8,7 @@ use std::time::Instant;
 use weft_coordinator::record::Record;
 use weft_coordinator::{Coordinator, Transaction};
 use weft_disk::Directory;
-use weft_fabric::{DiskConfig, DiskId, DiskState, DiskStatus};
+use weft_fabric::{DiskConfig, DiskId, DiskState, DiskStatus, Leaver};
 
 use crate::directory::make_private;
 use crate::disk_option::resolve;
@@ -36,6 +36,21 @@ impl Pool {
         })?;
         *remembered = now;
         Ok(id)
+    }
+
+    /// Removes a missing disk once all its copies are made again, or its files would wait for ever to be deleted. One
+    /// that `--disk` names is still expected back, unless another has taken its path.
+    pub async fn remove_lost(&self) -> Result<(), Error> {
+        let (_unchanging, disks) = (self.remembered.lock().await, self.disks());
+        let is_replaced = |disk: &DiskStatus| disks.iter().any(|other| other.name == disk.name && other.is_up);
+        for disk in disks.iter().filter(|disk| disk.state == DiskState::Missing && disk.is_needed) {
+            let leaver = Leaver::Disk(disk.id);
+            let is_expected = disk.is_draining || (self.is_given(disk) && !is_replaced(disk));
+            if !is_expected && self.fabric.remaining_bytes(leaver).await == 0 {
+                self.fabric.remove(leaver, true).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Forgets this node's disks that have left the pool, on the order of any node.

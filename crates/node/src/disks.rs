@@ -73,12 +73,14 @@ pub struct Pool {
 impl Pool {
     /// Without a missing one that nobody asks for and no data needs.
     pub fn all_disks(&self) -> Vec<DiskStatus> {
-        let is_given = |disk: &DiskStatus| {
-            disk.node == self.fabric.node() && self.given.iter().any(|option| option.path == Path::new(&disk.name))
-        };
         let mut disks = self.fabric.disks();
-        disks.retain(|disk| disk.state != DiskState::Missing || disk.is_needed || is_given(disk));
+        disks.retain(|disk| disk.state != DiskState::Missing || disk.is_needed || self.is_given(disk));
         disks
+    }
+
+    /// On this node's command line.
+    pub fn is_given(&self, disk: &DiskStatus) -> bool {
+        disk.node == self.fabric.node() && self.given.iter().any(|option| option.path == Path::new(&disk.name))
     }
 
     /// This node's.

@@ -66,21 +66,26 @@ pub fn damage_warnings(health: &Health, affected: &Affected) -> impl Iterator<It
     // An extent stays marked until the cleaner has emptied it, which may be long after its files were restored.
     let damaged_extents = if affected.files.is_empty() && !affected.is_partial { 0 } else { health.damaged_extents };
     let findings = [
-        (health.lost_extents, "extents have no copy on a working disk; bring the disks back"),
-        (damaged_extents, "extents are damaged in every copy; restore the affected files from a backup"),
-        (health.damaged_reads, "reads found no good copy; weft scrub finds all the files that are affected"),
-        (health.healed_reads, "reads found a bad copy and used another; a disk may be failing"),
+        (health.lost_extents, ["extent has", "extents have"], "no copy on a working disk; bring the disks back"),
+        (damaged_extents, ["extent is", "extents are"], "damaged in every copy; restore the affected files"),
+        (health.damaged_reads, ["read", "reads"], "found no good copy; weft scrub finds all the affected files"),
+        (health.healed_reads, ["read", "reads"], "found a bad copy and used another; a disk may be failing"),
     ];
-    findings.into_iter().filter(|(count, _)| *count > 0).map(|(count, finding)| format!("{count} {finding}"))
+    findings.into_iter().filter_map(|(count, subject, finding)| counted(count, subject, finding))
+}
+
+/// `None` for none.
+fn counted(count: u64, [one, several]: [&str; 2], finding: &str) -> Option<String> {
+    (count > 0).then(|| format!("{count} {} {finding}", if count == 1 { one } else { several }))
 }
 
 pub fn degraded_warning(health: &Health) -> Option<String> {
     let outlook = match health {
-        Health { unplaced_bytes: 1.., is_spread: true, .. } => "and get one as soon as another node has room",
-        Health { unplaced_bytes: 1.., .. } => "and get one as soon as another device has room",
-        _ => "and will get one unaided",
+        Health { unplaced_bytes: 1.., is_spread: true, .. } => "as soon as another node has room",
+        Health { unplaced_bytes: 1.., .. } => "as soon as another device has room",
+        _ => "unaided",
     };
-    (health.degraded_extents > 0).then(|| format!("{} extents lack a copy, {outlook}", health.degraded_extents))
+    counted(health.degraded_extents, ["extent lacks", "extents lack"], &format!("a copy, and will get one {outlook}"))
 }
 
 pub fn waiting_warning(shares: &[String], health: &Health, min_copies: u8) -> Option<String> {

@@ -54,6 +54,8 @@ pub const REPORT_PATIENCE: Duration = Duration::from_millis(2500);
 pub const DISK_ADDITION_PATIENCE: Duration = Duration::from_secs(15);
 /// The fabric looks at its disks every two seconds, and lets go of a removed one then.
 pub const DISK_RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+/// How soon a node forgets a disk that has left the pool.
+pub const DISK_LIST_INTERVAL: Duration = Duration::from_millis(500);
 /// For a new node to get its lease and its shares. It takes no share of another in its first three seconds.
 pub const SETTLING_PATIENCE: Duration = Duration::from_secs(5);
 /// For the few waits that no event ends.

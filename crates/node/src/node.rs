@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use futures_util::future::{BoxFuture, join};
+use futures_util::future::BoxFuture;
 use weft_coordinator::Coordinator;
 use weft_disk::IoMode;
 use weft_fabric::{Access, Fabric};
@@ -17,7 +17,7 @@ use crate::affected::Searches;
 use crate::cluster::{Cluster, ClusterOptions, keep_alive};
 use crate::findings::disk_warnings;
 use crate::inventory::disk_infos;
-use crate::limits::{Memory, POLL_INTERVAL, SUPERVISION_INTERVAL, watch_memory};
+use crate::limits::{DISK_LIST_INTERVAL, Memory, POLL_INTERVAL, SEARCH_REST_FACTOR, watch_memory};
 use crate::listen::Cores;
 use crate::nfs::{Nfs, NfsSockets};
 use crate::storage::Storage;
@@ -88,8 +88,8 @@ impl Node {
             let node = Arc::new(Self { cores: all, catalogue, storage, nfs, cluster, memory_bytes, searches });
             if let Some((cluster, _)) = &node.cluster {
                 cluster.peers.serve(Service::Admin, Arc::downgrade(&node) as Weak<dyn Handler>);
-                tokio::task::spawn_local(follow_removals(Arc::downgrade(&node)));
             }
+            tokio::task::spawn_local(forget_disks(Arc::downgrade(&node)));
             Ok(node)
         });
         started.await
@@ -130,15 +130,15 @@ impl Node {
     }
 }
 
-/// Has the node forget its disks when any node removes them.
-async fn follow_removals(node: Weak<Node>) {
+/// Has the node forget its disks when any node removes them, or they are gone and no data needs them.
+async fn forget_disks(node: Weak<Node>) {
     while let Some(node) = node.upgrade().filter(|node| !node.fabric().is_read_only()) {
-        let changed = node.fabric().changed();
-        if let Err(error) = node.storage.pool.forget_removed().await {
+        let (pool, started) = (&node.storage.pool, Instant::now());
+        if let Err(error) = pool.remove_lost().await.and(pool.forget_removed().await) {
             tracing::debug!("cannot update the list of disks: {error}");
         }
         drop(node);
-        join(changed, tokio::time::sleep(SUPERVISION_INTERVAL)).await;
+        tokio::time::sleep(DISK_LIST_INTERVAL.max(SEARCH_REST_FACTOR * started.elapsed())).await;
     }
 }
 

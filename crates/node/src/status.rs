@@ -108,8 +108,11 @@ impl Node {
                 let is_early = !fabric.room(Copies::Auto).is_writable;
                 let is_served = is_early || status.shares.iter().all(|share| share.problem.is_none());
                 let is_settled = status.is_coordinator_reached && has_peers && is_served;
-                if !fabric.is_clustered() || is_settled || Instant::now() > deadline {
+                if !fabric.is_clustered() || status.healthy && is_settled || Instant::now() > deadline {
                     return status;
+                } else if is_settled {
+                    // Its extents may have been counted before the last peer was heard.
+                    return node.gather_status(true).await;
                 }
                 tokio::time::sleep(POLL_INTERVAL).await;
             }

@@ -60,7 +60,8 @@ impl Leaver<'_> {
         let mut drain = client.start_drain(part).await.with_context(|| format!("cannot drain {name}"))?;
         if no_wait && !drain.is_done {
             let left = format!("{} and {}", size(drain.remaining_bytes), count(drain.remaining_shares, "share"));
-            return print(&format!("Draining {name}: {left} to move. To finish, run this again.")).map(|()| false);
+            return print(&format!("Draining {name}: {left} to move. To see it through, leave out --no-wait."))
+                .map(|()| false);
         }
         let (mut least, mut since, mut told) = ((u64::MAX, 0), Instant::now(), None);
         while !drain.is_done {

@@ -69,7 +69,7 @@ impl Mirror {
     }
 
     pub fn condition(&mut self) -> Result<Condition, Error> {
-        self.keep_only(|path, _| path.exists());
+        self.keep_only(|path, _| path.is_file());
         self.ensure_open()?;
         let devices = BTreeSet::from_iter(self.replicas.iter().filter_map(|(path, _)| device(path).ok())).len();
         let warning = |fault| format!("a copy of the coordinator is not in use: {fault}");

@@ -33,7 +33,7 @@ fn beyond_loopback_it_speaks_only_tls_under_a_certificate_that_lasts() {
     node.stop();
 
     fs::write(rig.data.join("api-key.pem"), "not a key").unwrap();
-    for (address, words) in [("10.9.0.5", "delete both"), ("10.9.0.6", "give --api-listen an address")] {
+    for (address, words) in [("10.9.0.5", "delete both"), ("10.8.0.6", "give --api-listen an address")] {
         let script =
             format!("PATH=$PATH:/usr/sbin:/sbin; {SETUP}; exec timeout 30 \"$0\" {SERVE} --api-listen {address}");
         let output = rig.command("unshare", "-rn sh -ec").args([&script, crate::rig::WEFT]).output().unwrap();

@@ -85,7 +85,8 @@ fn a_dead_node_with_the_only_copy_is_removed_only_by_force_and_after_a_question(
 fn a_drain_that_cannot_go_on_says_why_and_outlives_its_command() {
     let mut cluster = Cluster::new(&["", ""]);
     let sample = store_sample(&cluster.rigs[0]);
-    // All data is on the first two, and no copy is given up while the other is away.
+    // The owner keeps its copies when others join, and while it is away none of their twins is given up.
+    cluster.rigs[0].succeeds("share move default n1");
     cluster.add("");
     cluster.add("");
     cluster.kill(1, 2);

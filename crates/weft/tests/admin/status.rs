@@ -41,7 +41,7 @@ fn it_follows_a_cluster_from_health_through_the_loss_of_nodes_and_of_etcd() {
     }
 
     cluster.kill(0, 1);
-    for words in ["node n0 has been down", "wait for a node that may come back", "extents lack a copy"] {
+    for words in ["node n0 has been down", "wait for a node that may come back", "a copy, and will get one"] {
         wait_until_status_says(&cluster.rigs[1], words);
     }
     assert_eq!(cluster.rigs[1].json("status")["healthy"], false);

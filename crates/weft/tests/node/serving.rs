@@ -78,7 +78,7 @@ fn a_directory_or_disk_in_use_is_refused_and_its_node_goes_on() {
     rig.fails(&format!("{SERVE} --data other --disk disk"), &["disk", "is in use"]);
     assert_eq!(rig.json("status")["healthy"], true);
     node.stop();
-    rig.fails(&format!("{SERVE} --data other --disk disk"), &["holds a pool's data", "if it is lost, give --disk"]);
+    rig.fails(&format!("{SERVE} --data other --disk disk"), &["holds a pool's data", "is lost, give --disk"]);
     rig.fails("check --data other", &["other", "not a node's data directory"]);
 }
 
