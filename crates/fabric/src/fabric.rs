@@ -158,6 +158,9 @@ impl Fabric {
         };
         let fabric = Arc::new(fabric);
         fabric.load().await?;
+        for (store, names) in arrivals.iter().filter_map(|arrival| arrival.store.as_ref()) {
+            fabric.vet_replicas(store, names).await?;
+        }
         fabric.attach(arrivals).await;
         if fabric.shared.may_write() {
             let this = Arc::downgrade(&fabric);

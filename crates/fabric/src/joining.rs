@@ -40,7 +40,7 @@ pub(crate) struct Joined {
 pub(crate) struct Arrival {
     record: DiskRecord,
     /// With the names of its files, if it can be used.
-    store: Option<(Store, Vec<String>)>,
+    pub store: Option<(Store, Vec<String>)>,
 }
 
 pub(crate) enum Finding {

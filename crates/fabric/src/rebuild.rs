@@ -17,8 +17,9 @@ use crate::limits::{LEASE_LIFETIME, TICK};
 use crate::overhaul::{self, Overhaul, Phase, another_pool, guarded};
 use crate::reckoning::{Scan, reckon};
 use crate::roster::Roster;
-use crate::stock::{Held, Sighting};
-use crate::{Copies, DiskState, Error, NodeId, ShardId, Stock};
+use crate::stock::{Held, Sighting, has_replica, replicas_among};
+use crate::store::Store;
+use crate::{Copies, DiskState, Error, Fabric, NodeId, ShardId, Stock};
 
 const SCAN_PREFIX: &str = "scanned/";
 /// Up to half a megabyte.
@@ -108,16 +109,27 @@ impl Stock {
                 continue;
             }
             verdict = Verdict::Sound;
-            // Other users of a restored etcd raise its revision. But a key comes before its files and goes after them.
-            for &extent in &held.replicas {
-                let record = get(&extent_key(extent)).map(ExtentRecord::decode).transpose()?;
-                let is_listed = record.is_some_and(|record| record.disks().any(|disk| disk == label.disk));
-                if !is_listed && held.sight(extent).await?.label.is_some() {
-                    return Ok(Verdict::Unsound);
-                }
+            let is_listed = |&extent: &_| {
+                let record = get(&extent_key(extent)).and_then(|value| ExtentRecord::decode(value).ok());
+                record.is_some_and(|record| record.disks().any(|disk| disk == label.disk))
+            };
+            if has_replica(&*held.config.disk, held.replicas.iter().copied().filter(|it| !is_listed(it))).await {
+                return Ok(Verdict::Unsound);
             }
         }
         Ok(verdict)
+    }
+}
+
+impl Fabric {
+    /// Before any disk is written to, since a new extent might get the name of one that is not listed.
+    pub(crate) async fn vet_replicas(&self, store: &Store, names: &[String]) -> Result<(), Error> {
+        let is_listed = |id| self.extent(id).is_some_and(|extent| extent.record().disks().any(|disk| disk == store.id));
+        if !has_replica(&*store.disk, replicas_among(names).filter(|&id| !is_listed(id))).await {
+            return Ok(());
+        }
+        let (name, remedy) = (store.disk.name(), "if either is from a backup, use the newest one, or run weft recover");
+        Err(Error::Refused(format!("disk {name:?} has data that the coordinator does not know; {remedy}")))
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weft_coordinator::record;
-use weft_disk::File;
+use weft_disk::{Disk, File};
 
 use crate::append::{Header, Kind, SECTOR, Site};
 use crate::catalogue::parse_extent_id;
@@ -69,9 +69,8 @@ impl Stock {
                         let other = other.config.disk.name();
                         return Err(Error::Refused(format!("disk {name:?} {how} {other:?}; leave one of them out")));
                     }
-                    let replicas = names.iter().filter_map(|name| parse_extent_id(name.strip_suffix(REPLICA_SUFFIX)?));
                     let roster = Roster::read(&*config.disk).await;
-                    stock.disks.push(Held { config, label, roster, replicas: replicas.collect() });
+                    stock.disks.push(Held { config, label, roster, replicas: replicas_among(&names).collect() });
                 }
             }
         }
@@ -112,7 +111,7 @@ impl Stock {
             for &extent in &held.replicas {
                 let name = format!("{} on disk {:?}", replica_name(extent), held.config.disk.name());
                 audit.replicas += 1;
-                match held.open(extent).await {
+                match Reading::open(&*held.config.disk, extent).await {
                     Err(error) => audit.damage.push(error.to_string()),
                     Ok(Reading { label: None, .. }) => {
                         audit.doubts.push(format!("{name} has no label: it is half made, or its start is damaged"))
@@ -131,24 +130,24 @@ impl Stock {
 
 impl Held {
     pub async fn sight(&self, extent: ExtentId) -> Result<Sighting, Error> {
-        let mut reading = self.open(extent).await?;
+        let mut reading = Reading::open(&*self.config.disk, extent).await?;
         Ok(Sighting { extent, file_bytes: reading.file_bytes, label: reading.label, mark: reading.find_mark().await })
     }
+}
 
-    async fn open(&self, extent: ExtentId) -> Result<Reading, Error> {
-        let (disk, name) = (&self.config.disk, replica_name(extent));
-        let failed = |error| Error::Unavailable(format!("cannot open {name} on disk {:?}: {error}", disk.name()));
-        let file = disk.open(&name).await.map_err(failed)?;
-        let bytes = file.bytes().await.map_err(failed)?.min(i32::MAX as u64) as u32;
-        let label = match label::decode::<ReplicaLabel>(&file.read(0, SECTOR as usize).await.unwrap_or_default()) {
-            // A reused file has its last extent's label until it is complete.
-            Ok(label) => Some(label).filter(|it| it.extent == extent && it.cluster == self.label.cluster.id),
-            Err(record::Error::Malformed(_)) => None,
-            Err(newer) => return Err(newer.into()),
-        };
-        let (label, file_bytes) = (label.map(|it| (it.stream, it.salt)), bytes - bytes % SECTOR);
-        Ok(Reading { file, file_bytes, extent, label, held: 0..0, window: Bytes::new() })
+pub(crate) fn replicas_among(names: &[String]) -> impl Iterator<Item = ExtentId> {
+    names.iter().filter_map(|name| parse_extent_id(name.strip_suffix(REPLICA_SUFFIX)?))
+}
+
+/// A key comes before its files and goes after them, so a replica without one shows that the coordinator has gone back.
+/// Its revision may not, since other users of an etcd raise that.
+pub(crate) async fn has_replica(disk: &dyn Disk, unlisted: impl IntoIterator<Item = ExtentId>) -> bool {
+    for extent in unlisted {
+        if Reading::open(disk, extent).await.is_ok_and(|reading| reading.label.is_some()) {
+            return true;
+        }
     }
+    false
 }
 
 struct Reading {
@@ -162,6 +161,20 @@ struct Reading {
 }
 
 impl Reading {
+    async fn open(disk: &dyn Disk, extent: ExtentId) -> Result<Self, Error> {
+        let name = replica_name(extent);
+        let failed = |error| Error::Unavailable(format!("cannot open {name} on disk {:?}: {error}", disk.name()));
+        let file = disk.open(&name).await.map_err(failed)?;
+        let bytes = file.bytes().await.map_err(failed)?.min(i32::MAX as u64) as u32;
+        let label = match label::decode::<ReplicaLabel>(&file.read(0, SECTOR as usize).await.unwrap_or_default()) {
+            // A reused file has its last extent's label until it is complete.
+            Ok(label) => (label.extent == extent).then_some((label.stream, label.salt)),
+            Err(record::Error::Malformed(_)) => None,
+            Err(newer) => return Err(newer.into()),
+        };
+        Ok(Self { file, file_bytes: bytes - bytes % SECTOR, extent, label, held: 0..0, window: Bytes::new() })
+    }
+
     /// If the disk must be asked, it is asked for all of `around`.
     async fn read(&mut self, wanted: Range<u32>, around: Range<u32>) -> Bytes {
         if wanted.start < self.held.start || wanted.end > self.held.end {
