@@ -1,0 +1,17 @@
+//! Four nodes and three etcd members as real processes, which fail in many ways under a load that verifies.
+
+mod cluster;
+mod etcd;
+#[allow(dead_code)]
+#[path = "../node/files.rs"]
+mod files;
+mod ledger;
+mod load;
+mod losses;
+mod network;
+mod partitions;
+#[allow(dead_code)]
+#[path = "../node/rig.rs"]
+mod rig;
+mod sandbox;
+mod upkeep;
