@@ -11,9 +11,10 @@ use crate::print;
 use crate::terminal::{Progress, confirm};
 use crate::text::{count, size};
 
-/// Without progress for this long, the command says why. Nodes that disagree on who copies take ten seconds.
-const EXPLANATION_DELAY: Duration = Duration::from_secs(3);
-const OBSTACLE_PATIENCE: Duration = Duration::from_secs(15);
+/// When one obstacle has kept a drain from any progress for this long, the command names it.
+const EXPLANATION_DELAY: Duration = Duration::from_secs(2);
+/// And after this it gives up, if somebody must act. It outlasts an election in etcd.
+const OBSTACLE_PATIENCE: Duration = Duration::from_secs(5);
 /// For a stall with no known cause. A share that is idle keeps its extents open for 20 s.
 const STALL_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -63,12 +64,12 @@ impl Leaver<'_> {
             return print(&format!("Draining {name}: {left} to move. To see it through, leave out --no-wait."))
                 .map(|()| false);
         }
-        let (mut least, mut since, mut told) = ((u64::MAX, 0), Instant::now(), None);
+        let (mut seen, mut since, mut told) = (None, Instant::now(), None);
         while !drain.is_done {
             ensure!(drain.is_ordered, "the drain of {name} was called off");
-            let left = (drain.remaining_bytes, drain.remaining_shares);
-            if left < least {
-                (least, since) = (left, Instant::now());
+            let state = Some((drain.remaining_bytes, drain.remaining_shares, drain.obstacle.clone()));
+            if state != seen {
+                (seen, since) = (state, Instant::now());
             }
             let unexplained =
                 (since.elapsed() > STALL_PATIENCE).then(|| "nothing has moved for a minute; see weft status".into());

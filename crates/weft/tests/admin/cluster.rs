@@ -25,8 +25,9 @@ impl Cluster {
     }
 
     pub fn add(&mut self, options: &str) {
+        let disk = if options.contains("--disk") { "" } else { "--disk disk,size=512MiB" };
         let (rig, count) = (Rig::new(), self.rigs.len() + 1);
-        self.processes.push(Some(rig.serve(&format!("{} --disk disk,size=512MiB {options}", self.options(count - 1)))));
+        self.processes.push(Some(rig.serve(&format!("{} {disk} {options}", self.options(count - 1)))));
         self.rigs.push(rig);
         for rig in &self.rigs {
             wait_until("it has joined", || {

@@ -83,12 +83,12 @@ fn a_dead_node_with_the_only_copy_is_removed_only_by_force_and_after_a_question(
 
 #[test]
 fn a_drain_that_cannot_go_on_says_why_and_outlives_its_command() {
-    let mut cluster = Cluster::new(&["", ""]);
+    let mut cluster = Cluster::new(&["--disk disk,size=4GiB"; 2]);
     let sample = store_sample(&cluster.rigs[0]);
-    // The owner keeps its copies when others join, and while it is away none of their twins is given up.
+    // The handover seals the extents, and they stay on the large disks. While one copy is away, the other is kept.
     cluster.rigs[0].succeeds("share move default n1");
-    cluster.add("");
-    cluster.add("");
+    cluster.add("--disk disk,size=256MiB");
+    cluster.add("--disk disk,size=256MiB");
     cluster.kill(1, 2);
     let rig = &cluster.rigs[2];
     let mut command = rig.weft("node drain n0").stderr(Stdio::piped()).spawn().map(Process).unwrap();
@@ -100,7 +100,10 @@ fn a_drain_that_cannot_go_on_says_why_and_outlives_its_command() {
     let rest = std::io::read_to_string(stderr).unwrap();
     assert!(rest.contains("does not answer") && rest.contains("the drain goes on"), "{rest}");
     assert_eq!(cluster.node(2, 0)["state"], "draining");
+    cluster.etcd.kill(0);
+    cluster.rigs[2].fails("node drain n0", &["cannot go on", "cannot reach etcd"]);
 
+    cluster.etcd.restart(0).unwrap();
     cluster.restart(1);
     wait_until("it is drained", || cluster.node(1, 0)["state"] == "drained");
     verify(&cluster.rigs[1], &sample);
