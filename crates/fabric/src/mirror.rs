@@ -225,10 +225,10 @@ impl Fabric {
         self.shared.mirror.advanced.notify_waiters();
     }
 
-    fn apply(&self, changes: impl Iterator<Item = (String, Value)>) -> Result<(), Error> {
-        let (mirror, mut is_news) = (&self.shared.mirror, false);
-        self.shared.pool.change(|facts| {
-            for (key, value) in changes {
+    fn apply(&self, mut changes: impl Iterator<Item = (String, Value)>) -> Result<(), Error> {
+        let (mirror, mut is_news, mut applied) = (&self.shared.mirror, false, Ok(()));
+        self.shared.pool.count(|facts| {
+            applied = changes.try_for_each(|(key, value)| {
                 if key == CLUSTER_KEY && value.as_ref().is_none_or(|(it, _)| *it != self.shared.cluster.encode()) {
                     return Err(replaced());
                 } else if key.starts_with(EXTENT_PREFIX) {
@@ -243,9 +243,11 @@ impl Fabric {
                     };
                     self.apply_to_record(facts, &key, value)?;
                 }
-            }
-            Ok::<_, Error>(())
-        })?;
+                Ok::<_, Error>(())
+            });
+            is_news
+        });
+        applied?;
         if is_news {
             mirror.changed.notify_waiters();
         }

@@ -1,14 +1,15 @@
 //! All disks: what the coordinator, the peers' reports and this node's own experience say of each, and how much fits.
 //!
-//! Every change makes a new [`Map`], which is all that placement, repair and status look at.
+//! Placement, repair and status look only at a [`Map`], which is drawn anew after each change. Changes of figures alone
+//! come from all nodes at once, so for those it is drawn when it is next looked at.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use weft_coordinator::Revision;
 use weft_runtime::World;
 use xxhash_rust::xxh3::xxh3_64;
@@ -43,6 +44,7 @@ pub(crate) struct Pool {
     repair_after: Duration,
     facts: Mutex<Facts>,
     map: RwLock<Arc<Map>>,
+    has_new_figures: AtomicBool,
 }
 
 #[derive(Default)]
@@ -98,15 +100,32 @@ pub(crate) struct Map {
 impl Pool {
     pub fn new(world: Arc<dyn World>, node: NodeId, options: &Options) -> Self {
         let (min_copies, repair_after) = (options.min_copies.into(), options.repair_after);
-        Self { world, node, min_copies, repair_after, facts: Mutex::default(), map: RwLock::default() }
+        let (facts, map, has_new_figures) = Default::default();
+        Self { world, node, min_copies, repair_after, facts, map, has_new_figures }
     }
 
     pub fn map(&self) -> Arc<Map> {
-        self.map.read().clone()
+        self.current().clone()
     }
 
     pub fn room(&self, copies: Copies) -> Room {
-        self.map.read().room(copies)
+        self.current().room(copies)
+    }
+
+    fn current(&self) -> RwLockReadGuard<'_, Arc<Map>> {
+        // Whoever holds the facts leaves the figures to a later look, or draws the map.
+        if self.has_new_figures.load(Ordering::Relaxed)
+            && let Some(facts) = self.facts.try_lock()
+        {
+            self.redraw(&facts);
+        }
+        self.map.read()
+    }
+
+    fn redraw(&self, facts: &Facts) {
+        self.has_new_figures.store(false, Ordering::Relaxed);
+        let map = Arc::new(self.draw(facts));
+        *self.map.write() = map;
     }
 
     pub fn look<T>(&self, look: impl FnOnce(&Facts) -> T) -> T {
@@ -116,10 +135,18 @@ impl Pool {
     /// No other change comes between the map that `change` may read and the one that shows its result.
     pub fn change<T>(&self, change: impl FnOnce(&mut Facts) -> T) -> T {
         let mut facts = self.facts.lock();
+        if self.has_new_figures.load(Ordering::Relaxed) {
+            self.redraw(&facts);
+        }
         let result = change(&mut facts);
-        let map = Arc::new(self.draw(&facts));
-        *self.map.write() = map;
+        self.redraw(&facts);
         result
+    }
+
+    /// For a change that leaves every disk's standing as it is, unless it says otherwise.
+    pub fn count(&self, change: impl FnOnce(&mut Facts) -> bool) {
+        let mut facts = self.facts.lock();
+        if change(&mut facts) { self.redraw(&facts) } else { self.has_new_figures.store(true, Ordering::Relaxed) }
     }
 
     /// To be called after a local disk's size or health has changed, and now and then for the time that has passed.
@@ -139,18 +166,20 @@ impl Pool {
 
     /// Takes note of a node's report, or of its silence.
     pub fn hear(&self, node: NodeId, report: Option<Report>) {
-        let (now, is_needy) = (self.world.monotonic(), !self.room(Copies::Auto).is_writable);
-        self.change(|facts| {
+        let (now, is_needy) = (self.world.monotonic(), !self.map.read().room(Copies::Auto).is_writable);
+        self.count(|facts| {
+            let mut is_news = false;
             for (id, disk) in &mut facts.disks {
                 if disk.record.as_ref().is_none_or(|(record, _)| record.node != node) {
                     continue;
                 }
                 let Some(size) = report.as_ref().and_then(|report| report.disks.get(id)) else {
+                    is_news |= disk.suspect_until.is_none();
                     disk.suspect(now, false);
                     continue;
                 };
-                disk.size = *size;
-                disk.suspect_until.take_if(|until| *until <= now || is_needy);
+                is_news |= std::mem::replace(&mut disk.size, *size).limit_bytes == 0;
+                is_news |= disk.suspect_until.take_if(|until| *until <= now || is_needy).is_some();
                 if now > disk.last_strike + STRIKE_LIFETIME {
                     disk.pulse.strikes.store(0, Ordering::Relaxed);
                 }
@@ -160,6 +189,7 @@ impl Pool {
                 facts.leased_at = report.as_ref().filter(|it| it.has_lease).map(|_| now).or(facts.leased_at);
                 facts.report = report;
             }
+            is_news
         });
     }
 
@@ -169,7 +199,7 @@ impl Pool {
             listed().filter(|(_, (record, _))| record.duty == Duty::Serving).map(|(_, (disk, _))| disk.node);
         let is_spread = nodes.next().is_some_and(|first| nodes.any(|node| node != first));
         let members = listed().map(|(disk, listed)| (listed.0.id, self.member(facts, disk, listed, is_spread)));
-        let (members, before): (BTreeMap<_, _>, _) = (members.collect(), self.map());
+        let (members, before): (BTreeMap<_, _>, _) = (members.collect(), self.map.read().clone());
 
         let places = |is_counted: &dyn Fn(&Member) -> bool| {
             let counted = members.values().filter(|member| member.record.duty == Duty::Serving && is_counted(member));
