@@ -35,6 +35,8 @@ pub enum Scenario {
     Cluster,
     /// Data, owners and repair spread evenly over 64 nodes
     Scale,
+    /// The same over 16
+    SmallScale,
 }
 
 /// A promise that the simulated world breaks, as if the engine had left a safeguard out. Some seeds must then fail.
@@ -76,7 +78,8 @@ impl Scenario {
             Self::Deletion => alone(deletion),
             Self::Failover => cluster::endure(&world, cluster::OUTAGES, sabotage),
             Self::Cluster => cluster::endure(&world, &[cluster::OUTAGES, cluster::OTHER_EVENTS].concat(), sabotage),
-            Self::Scale => cluster::scale(&world),
+            Self::Scale => cluster::scale(&world, 64),
+            Self::SmallScale => cluster::scale(&world, 16),
         };
         Ok(Outcome { tally: tally?, trace: world.trace() })
     }

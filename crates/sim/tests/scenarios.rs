@@ -120,6 +120,16 @@ fn a_cluster_heals_from_every_fault_while_it_is_administered() {
 }
 
 #[test]
+fn data_owners_and_repair_spread_evenly() {
+    assert_passes(Scenario::SmallScale, [0], &[]);
+}
+
+#[test]
+fn room_on_absent_nodes_is_waited_for_and_not_refused() {
+    assert_passes(Scenario::Failover, [], &[]);
+}
+
+#[test]
 fn a_seed_decides_every_step() {
     for (scenario, seeds) in [(Scenario::PowerLoss, 1..2), (Scenario::Cluster, 0..60)] {
         let run = |seed| scenario.run(seed, None).unwrap();

@@ -211,6 +211,7 @@ impl Story {
     fn spoil(self: &Rc<Self>, event: Event, disk: SimDisk) {
         use Operation::*;
         let (world, mut faults) = (&self.world, Faults::default());
+        disk.state().faults = Faults::default();
         match event {
             DiskErrors if world.one_in(4) => faults.is_dead = true,
             DiskErrors => {
@@ -267,11 +268,11 @@ impl Story {
             // While its node has a lease, the disk is taken for a copy.
             self.cluster.pause(Duration::from_secs(3)).await?;
             from.disks.borrow_mut().retain(|other| other.device() != disk.device());
-            to.disks.borrow_mut().push(disk);
-            for server in [from, to] {
-                self.cluster.cut_power(&server);
-                self.restart_later(server);
-            }
+            to.disks.borrow_mut().push(disk.clone());
+            self.cluster.cut_power(&to);
+            self.cluster.start(&to);
+            self.cluster.eventually("a moved disk is in use", async || self.cluster.disk_id(&disk)).await?;
+            self.restart_later(from);
         }
         Ok(())
     }

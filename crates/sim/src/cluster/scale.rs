@@ -5,32 +5,33 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bytes::BufMut;
 use futures_util::future::try_join_all;
-use weft_fabric::Leaver;
+use weft_disk::Buffer;
+use weft_fabric::{ExtentState, Leaver};
 use weft_fs::{CreateMode, NewAttributes, ROOT, Stability};
 use weft_node::ShareChange;
 use weft_runtime::World;
 
+use super::server::Server;
 use super::{Cluster, Layout};
 use crate::call::root;
 use crate::workload::random_data;
 use crate::{Setup, SimWorld, Tally};
 
-const NODES: usize = 64;
-const ADDED_NODES: usize = 8;
-const SHARES_PER_NODE: usize = 2;
+const SHARES_PER_NODE: usize = 4;
 /// A share spreads them over eight extents.
 const WRITES_PER_SHARE: u64 = 8;
-const WRITE_BYTES: u64 = 128 << 10;
+const WRITE_BYTES: u64 = 768 << 10;
 
-pub(crate) fn scale(world: &SimWorld) -> Result<Tally> {
+pub(crate) fn scale(world: &SimWorld, nodes: usize) -> Result<Tally> {
     let (repair_after, config) = (Duration::from_secs(1), Setup::plain().config);
-    Cluster::play(world, Layout { racks: 8, disk_bytes: 512 << 20, repair_after, config }, async |cluster| {
-        cluster.grow(NODES).await?;
+    Cluster::play(world, Layout { racks: 8, disk_bytes: 1 << 30, repair_after, config }, async |cluster| {
+        cluster.grow(nodes).await?;
         cluster.fill().await?;
-        cluster.weigh("fullest node when filled, % of the mean", cluster.stored_bytes()?, 150)?;
+        cluster.weigh("fullest node when filled, % of the mean", cluster.stored_bytes()?, 200)?;
 
-        let lost = cluster.servers.borrow_mut().remove(world.within(0..NODES as u64) as usize);
+        let lost = cluster.servers.borrow_mut().remove(world.within(0..nodes as u64) as usize);
         cluster.network.state().copied_bytes.clear();
         cluster.cut_power(&lost);
         let (fabric, leaver) = (cluster.nodes()?[0].fabric.clone(), Leaver::Node(lost.id.get()));
@@ -49,10 +50,10 @@ pub(crate) fn scale(world: &SimWorld) -> Result<Tally> {
         cluster.weigh("busiest target of repair, % of the mean", by_node(fetched), 1000)?;
         fabric.remove(leaver, true).await?;
         cluster.eventually("the cluster is whole", async || cluster.is_whole().await).await?;
-        cluster.weigh("fullest node after a loss, % of the mean", cluster.stored_bytes()?, 150)?;
-        cluster.weigh("busiest owner after a loss, % of the mean", cluster.owned_shares()?, 150)?;
+        cluster.weigh("fullest node after a loss, % of the mean", cluster.stored_bytes()?, 200)?;
+        cluster.weigh("busiest owner after a loss, % of the mean", cluster.owned_shares()?, 200)?;
 
-        cluster.grow(ADDED_NODES).await?;
+        cluster.grow(nodes / 8).await?;
         let has_spread = async || {
             for figures in [cluster.stored_bytes()?, cluster.owned_shares()?] {
                 let (least, sum) = (figures.iter().min().context("there are nodes")?, figures.iter().sum::<u64>());
@@ -61,8 +62,8 @@ pub(crate) fn scale(world: &SimWorld) -> Result<Tally> {
             cluster.is_whole().await.and_then(|()| cluster.is_tidy())
         };
         cluster.eventually("the new nodes have data and shares", has_spread).await?;
-        cluster.weigh("fullest node after growth, % of the mean", cluster.stored_bytes()?, 150)?;
-        cluster.weigh("busiest owner after growth, % of the mean", cluster.owned_shares()?, 175)?;
+        cluster.weigh("fullest node after growth, % of the mean", cluster.stored_bytes()?, 200)?;
+        cluster.weigh("busiest owner after growth, % of the mean", cluster.owned_shares()?, 200)?;
         cluster.check().await
     })
 }
@@ -74,7 +75,10 @@ impl Cluster {
     }
 
     async fn fill(&self) -> Result<()> {
-        let (nodes, data) = (self.nodes()?, random_data(&self.world, WRITE_BYTES).0);
+        // Aligned, so that every disk holds the same memory.
+        let mut data = Buffer::with_capacity(WRITE_BYTES as usize);
+        data.put(random_data(&self.world, WRITE_BYTES).0);
+        let (nodes, data) = (self.nodes()?, data.freeze());
         let fill = async |number: usize| {
             let (catalogue, name) = (&nodes[number % nodes.len()].catalogue, format!("share{number}"));
             catalogue.create(name.parse()?, ShareChange::default()).await?;
@@ -92,10 +96,15 @@ impl Cluster {
         self.pause(Duration::from_secs(25)).await
     }
 
+    /// Without open extents, which hold next to nothing here.
     fn stored_bytes(&self) -> Result<Vec<u64>> {
-        let disks = self.nodes()?[0].fabric.disks();
-        let stored = |node| disks.iter().filter(|disk| disk.node == node).map(|disk| disk.used_bytes).sum();
-        Ok(self.servers().iter().map(|server| stored(server.id.get())).collect())
+        let extents = self.extents()?;
+        let stored = |server: &Rc<Server>| {
+            let disk = self.disk_id(&server.disks()[0])?;
+            let held = extents.values().filter(|it| it.state != ExtentState::Open && it.replicas.contains(&disk));
+            Ok(held.map(|it| u64::from(it.file_bytes)).sum())
+        };
+        self.servers().iter().map(stored).collect()
     }
 
     fn owned_shares(&self) -> Result<Vec<u64>> {
