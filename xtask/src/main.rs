@@ -62,7 +62,9 @@ fn test() -> Result<()> {
     let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
     ensure!(is_root()? || !in_ci, "CI may skip nothing, and the tests with a real Linux client need root");
     if is_root()? {
-        install_packages("build-essential e2fsprogs etcd-client etcd-server gzip iproute2 mount tar util-linux")?;
+        install_packages(
+            "build-essential curl e2fsprogs etcd-client etcd-server gzip iproute2 mount openssl tar util-linux",
+        )?;
     }
     cargo("test --workspace --locked --no-fail-fast").run()?;
     if is_root()? {

@@ -19,7 +19,7 @@ use crate::mirror::Mirror;
 use crate::pool::Pool;
 use crate::session::Session;
 use crate::succession::Succession;
-use crate::{Copies, DiskStatus, Error, Extent, ExtentId, NodeId, Owner, Room, Sequence, ShardId};
+use crate::{Copies, DiskStatus, Error, Extent, ExtentId, NodeId, Owner, Room, ShardId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -270,8 +270,7 @@ impl Fabric {
 
     /// In order of sequence.
     pub(crate) fn extents_of(&self, shard: ShardId) -> Vec<Arc<Extent>> {
-        let id = |sequence| ExtentId { shard, sequence: Sequence(sequence) };
-        self.extents.read().range(id(0)..=id(u64::MAX)).map(|(_, extent)| extent.clone()).collect()
+        self.extents.read().range(shard.extents()).map(|(_, extent)| extent.clone()).collect()
     }
 
     /// Shows `visit` every extent, and lets other tasks run in between.

@@ -48,7 +48,7 @@ impl Fabric {
     pub async fn drain(&self, leaver: Leaver) -> Result<(), Error> {
         self.shared.catch_up().await?;
         let (judged, map) = (self.shared.mirror.revision_of(DRAIN_KEY), self.shared.pool.map());
-        let is_live = map.members.values().any(|it| leaver.includes(it) && it.standing == Standing::Sound);
+        let is_live = map.members.values().any(|it| leaver.includes(it) && it.standing <= Standing::Away);
         let mut rest: Vec<_> = map.sound().filter(|it| !leaver.includes(it)).collect();
         let stays_spread = rest.iter().any(|it| it.record.node != rest[0].record.node);
         let place = |it: &&Member| (it.record.node, if stays_spread { 0 } else { it.record.device });
@@ -119,14 +119,23 @@ impl Fabric {
         bytes
     }
 
-    /// Forgets what has been drained. With `is_forced`, also what is down and still has copies, even the only ones.
+    /// Forgets what has been drained. With `is_forced`, also what is down and still has copies, even the only ones, and
+    /// what has only damaged extents left, which a drain copies but never gives up.
     pub async fn remove(&self, leaver: Leaver, is_forced: bool) -> Result<(), Error> {
         self.shared.catch_up().await?;
         let before = self.shared.pool.map();
         let members = || before.members.values().filter(|it| leaver.includes(it));
         let is_drained =
             members().all(|it| it.record.duty == Duty::Draining) && self.remaining_bytes(leaver).await == 0;
-        let is_given_up = is_forced && members().all(|it| !it.is_up());
+        let mut has_sound_data = false;
+        self.scan(|extent| {
+            let record = extent.record();
+            has_sound_data |=
+                !record.is_damaged && members().any(|it| it.is_up() && record.replicas.contains(&it.id()));
+        })
+        .await;
+        let is_leaving = members().all(|it| !it.is_up() || it.record.duty == Duty::Draining);
+        let is_given_up = is_forced && is_leaving && !has_sound_data;
         if !is_drained && !is_given_up {
             return Err(Error::Refused("it still holds data; drain it first".into()));
         } else if let Leaver::Node(node) = leaver

@@ -43,6 +43,7 @@ mod upkeep;
 mod walk;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
@@ -82,6 +83,12 @@ pub struct Sequence(pub u64);
 pub struct ExtentId {
     pub shard: ShardId,
     pub sequence: Sequence,
+}
+
+impl ShardId {
+    fn extents(self) -> RangeInclusive<ExtentId> {
+        ExtentId { shard: self, sequence: Sequence(0) }..=ExtentId { shard: self, sequence: Sequence(u64::MAX) }
+    }
 }
 
 /// A byte of one of a shard's extents.

@@ -51,6 +51,8 @@ pub(crate) struct Member {
     pub record: Arc<DiskRecord>,
     pub revision: Revision,
     pub standing: Standing,
+    /// By the coordinator alone, so that no node judges this by whom it happens to reach.
+    pub may_copy: bool,
     pub place: Place,
     pub rack: Rack,
     pub size: Size,

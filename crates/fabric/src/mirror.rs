@@ -311,6 +311,7 @@ impl Fabric {
                         record: record.clone(),
                         down_since: None,
                         report: None,
+                        silent_since: None,
                         leased_at: None,
                         live_bytes: 0,
                     };

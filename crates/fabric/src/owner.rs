@@ -268,8 +268,7 @@ impl Owner {
     /// Seals the extents that an earlier epoch, or a failure in this one, has left open.
     async fn recover_leftovers(self: &Arc<Self>) -> Vec<(Arc<Extent>, Result<(), Error>)> {
         let is_unsealed = |extent: &Arc<Extent>| matches!(extent.state(), State::Creating | State::Open);
-        let unsealed =
-            self.fabric.unsealed.lock().iter().filter(|id| id.shard == self.shard).copied().collect::<Vec<_>>();
+        let unsealed = Vec::from_iter(self.fabric.unsealed.lock().range(self.shard.extents()).copied());
         let recover = async |id: ExtentId| {
             let (_claim, extent) = (self.claim(id.sequence)?, self.fabric.extent(id).filter(is_unsealed)?);
             let recovered = recovery::recover(self, &extent).await;

@@ -57,7 +57,7 @@ impl<'a> Plan<'a> {
 
     pub fn need(&self) -> Option<Need> {
         let Self { map, record, .. } = *self;
-        let is_abandoned = record.incoming.is_some_and(|disk| map.standing(disk) != Standing::Sound);
+        let is_abandoned = record.incoming.is_some_and(|disk| !map.may_copy(disk));
         let is_sealed = matches!(record.state, State::Sealed { .. });
         let has_removed = record.disks().any(|disk| map.standing(disk) == Standing::Removed);
         if is_abandoned || (has_removed && (is_sealed || record.state == State::Dropped)) {
@@ -83,9 +83,13 @@ impl<'a> Plan<'a> {
     pub fn surplus(&self) -> Vec<DiskId> {
         let is_full = self.kept.len() == self.asked() && self.kept.iter().all(|it| it.standing == Standing::Sound);
         let is_spare = |&disk: &DiskId| self.kept.iter().all(|it| it.id() != disk);
-        // A disk that is down may have what the others lack.
-        let is_read = |disk: &DiskId| !self.record.is_damaged || self.map.members.get(disk).is_some_and(Member::is_up);
-        self.record.replicas.iter().copied().filter(|disk| is_full && is_spare(disk) && is_read(disk)).collect()
+        // Any replica of a damaged extent may have blocks that the others lack.
+        self.record
+            .replicas
+            .iter()
+            .copied()
+            .filter(|disk| is_full && !self.record.is_damaged && is_spare(disk))
+            .collect()
     }
 
     /// The disks that could take another copy.

@@ -74,6 +74,8 @@ pub(crate) struct NodeFacts {
     pub down_since: Option<Duration>,
     /// `None` while it does not answer.
     pub report: Option<Report>,
+    /// It has a lease, but neither this node nor those that this one hears can call it.
+    pub silent_since: Option<Duration>,
     /// When it last said that it had a lease.
     pub leased_at: Option<Duration>,
     /// The last that it reported.
@@ -184,7 +186,14 @@ impl Pool {
                     disk.pulse.strikes.store(0, Ordering::Relaxed);
                 }
             }
+            let others =
+                facts.nodes.values().filter(|it| ![node, self.node].contains(&it.record.id) && it.down_since.is_none());
+            let mut witnesses = others.filter_map(|it| it.report.as_ref()).peekable();
+            let is_silent =
+                report.is_none() && witnesses.peek().is_some() && witnesses.all(|it| it.unreached.contains(&node));
             if let Some(facts) = facts.nodes.get_mut(&node) {
+                is_news |= facts.silent_since.is_some() && !is_silent;
+                facts.silent_since = is_silent.then(|| facts.silent_since.unwrap_or(now));
                 facts.live_bytes = report.as_ref().map_or(facts.live_bytes, |report| report.live_bytes);
                 facts.leased_at = report.as_ref().filter(|it| it.has_lease).map(|_| now).or(facts.leased_at);
                 facts.report = report;
@@ -235,12 +244,13 @@ impl Pool {
             _ => Route::None,
         };
         let is_replaced = |node: &NodeFacts| {
-            facts.nodes.values().any(|other| other.down_since.is_none() && other.record.address == node.record.address)
+            let mut live = facts.nodes.values().filter(|it| it.down_since.is_none() && it.record.id != node.record.id);
+            live.any(|other| other.record.address == node.record.address)
         };
         let (is_broken, is_heard) = match (&route, node) {
             (Route::Local(store), _) => (!store.is_healthy(), true),
-            (Route::Remote(_), Some(node @ NodeFacts { down_since: Some(since), .. })) => {
-                let is_overdue = self.world.monotonic() >= *since + self.repair_after || is_replaced(node);
+            (Route::Remote(_), Some(node)) if let Some(since) = node.silent_since.or(node.down_since) => {
+                let is_overdue = self.world.monotonic() >= since + self.repair_after || is_replaced(node);
                 (is_overdue || record.state != DiskState::Healthy, false)
             }
             (Route::Remote(_), _) => (record.state != DiskState::Healthy, disk.size.limit_bytes > 0),
@@ -260,7 +270,9 @@ impl Pool {
         let rack = node.and_then(|node| node.record.rack.as_ref()).filter(|_| is_spread);
         let rack = rack.map_or(Rack::Only(place), |name| Rack::Named(xxh3_64(name.as_bytes())));
         let (size, pulse) = (disk.store.as_ref().map_or(disk.size, |store| store.size()), disk.pulse.clone());
-        Member { record, revision, standing, place, rack, size, used_bytes: disk.used_bytes, route, pulse }
+        let is_serving = record.state == DiskState::Healthy && record.duty == Duty::Serving;
+        let may_copy = is_serving && node.is_some_and(|node| node.down_since.is_none());
+        Member { record, revision, standing, may_copy, place, rack, size, used_bytes: disk.used_bytes, route, pulse }
     }
 }
 
@@ -291,6 +303,10 @@ impl Map {
 
     pub fn standing(&self, disk: DiskId) -> Standing {
         self.members.get(&disk).map_or(Standing::Gone, |member| member.standing)
+    }
+
+    pub fn may_copy(&self, disk: DiskId) -> bool {
+        self.members.get(&disk).is_some_and(|member| member.may_copy)
     }
 
     /// Whether new appends may go to these disks.

@@ -24,6 +24,8 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
 /// The list of jobs is made anew after this, so that a more urgent one does not wait behind it.
 const ROUND_TIME_MAX: Duration = Duration::from_secs(10);
+/// Making that list takes at most one part in this many of the time, however large the pool and restless its disks.
+const PLANNING_FRACTION: u32 = 10;
 /// After this, any node may do a job that the one whose turn it was has not begun.
 const TURN_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -36,6 +38,7 @@ struct Repair {
     needy: BTreeMap<ExtentId, (Duration, Duration)>,
     /// The map's generation and the shards' settings at the last survey, and its time.
     surveyed: Option<((u64, u64), Duration)>,
+    next_plan: Duration,
     balance: Balance,
 }
 
@@ -54,7 +57,8 @@ impl Fabric {
         let mut repair = Repair::default();
         self.repeat(async move |fabric| {
             let has_worked = repair.round(fabric).await || repair.balance.round(fabric).await;
-            fabric.pause(if has_worked { Duration::ZERO } else { INTERVAL })
+            let least = repair.next_plan.saturating_sub(fabric.shared.world.monotonic());
+            fabric.pause(if has_worked { least } else { least.max(INTERVAL) })
         });
     }
 
@@ -72,15 +76,14 @@ impl Fabric {
             return Some((0, Some(Job::Confess(member.id()))));
         } else if let Some(member) = record.incoming.and_then(local) {
             return Some((0, Some(Job::Abandon(member.id()))));
-        } else if self.shared.doubted.lock().contains(&extent.id) && extent.status().is_sealed {
-            // Another node's scrub will find it otherwise.
-            if let Some(member) = plan.readable().find(|it| it.store().is_some()) {
-                return Some((0, Some(Job::Review(member.clone()))));
-            }
         }
-        let job = match plan.need()? {
+        // With no replica here, another node's scrub will find it.
+        let is_doubted = self.shared.doubted.lock().contains(&extent.id) && extent.status().is_sealed;
+        let review = plan.readable().find(|it| is_doubted && it.store().is_some()).cloned().map(Job::Review);
+        let Some(need) = plan.need() else { return review.map(|review| (0, Some(review))) };
+        let job = match need {
             Need::Tidying => {
-                let first = map.sound().next().map(|member| member.record.node);
+                let first = map.members.values().find(|member| member.may_copy).map(|member| member.record.node);
                 (is_overdue || first == Some(self.shared.node)).then_some(Job::Tidy)
             }
             Need::CatchUp(disk) | Need::Trim(disk) => local(disk).cloned().map(Job::Review),
@@ -90,7 +93,7 @@ impl Fabric {
                 target.filter(|member| member.store().is_some()).cloned().map(Job::Add)
             }
         };
-        Some((plan.protection(), job))
+        Some((plan.protection(), job.or(review)))
     }
 
     async fn perform(&self, extent: &Arc<Extent>, job: Job) -> Result<(), Error> {
@@ -98,18 +101,11 @@ impl Fabric {
         match job {
             Job::Tidy => extent.update(|record| Ok(tidy(&shared.pool.map(), record))).await,
             Job::Abandon(disk) => extent.abandon_copy(disk).await,
-            Job::Confess(disk) => {
-                let confess = |record: &mut ExtentRecord| {
-                    if record.replicas.contains(&disk) && !record.lagging.contains(&disk) {
-                        record.lagging.push(disk);
-                    }
-                    Ok(Transaction::default())
-                };
-                extent.update(confess).await
-            }
+            Job::Confess(disk) => extent.mark_lagging(disk).await,
             Job::Review(member) => {
+                Rewrite::new(extent, &member, REST_FACTOR)?.review().await?;
                 shared.doubted.lock().remove(&extent.id);
-                Rewrite::new(extent, &member, REST_FACTOR)?.review().await
+                Ok(())
             }
             Job::Add(member) => {
                 let is_wanted = |record: &ExtentRecord| {
@@ -129,7 +125,7 @@ fn is_source(member: &Member) -> bool {
 }
 
 fn tidy(map: &Map, record: &mut ExtentRecord) -> Transaction {
-    if let Some(disk) = record.incoming.filter(|&disk| map.standing(disk) != Standing::Sound) {
+    if let Some(disk) = record.incoming.filter(|&disk| !map.may_copy(disk)) {
         record.doom(disk);
     }
     let removed: Vec<_> = record.disks().filter(|&disk| map.standing(disk) == Standing::Removed).collect();
@@ -144,9 +140,17 @@ impl Repair {
         let (world, started, map) = (&shared.world, shared.world.monotonic(), shared.pool.map());
         let mut suspects = std::mem::take(&mut *shared.mirror.touched.lock());
         suspects.extend(shared.doubted.lock().iter());
-        if self.surveyed.is_none_or(|(before, time)| before != outline || started >= time + SURVEY_INTERVAL) {
+        let is_news = self.surveyed.is_none_or(|(before, _)| before != outline);
+        if is_news || self.surveyed.is_some_and(|(_, time)| started >= time + SURVEY_INTERVAL) {
             self.surveyed = Some((outline, started));
-            fabric.scan(|extent| suspects.extend(fabric.job(&map, extent, false).map(|_| extent.id))).await;
+            let survey = |extent: &Arc<Extent>| {
+                // A disk that has come back may have what was lacking.
+                if is_news && extent.stored.lock().0.is_damaged {
+                    shared.doubt(extent.id);
+                }
+                suspects.extend(fabric.job(&map, extent, false).map(|_| extent.id));
+            };
+            fabric.scan(survey).await;
         }
         suspects.extend(self.needy.keys());
         let mut jobs = Vec::new();
@@ -170,6 +174,7 @@ impl Repair {
             }
         }
         jobs.sort_unstable();
+        self.next_plan = started + (world.monotonic() - started) * PLANNING_FRACTION;
         let mut has_worked = false;
         for (.., id, is_overdue) in jobs {
             let Some(extent) = fabric.extent(id) else { continue };
@@ -184,7 +189,8 @@ impl Repair {
                     *earliest = now + ((now - *since) / 4).clamp(RETRY_PAUSE, SURVEY_INTERVAL);
                 }
             }
-            if fabric.outline() != outline || world.monotonic() >= started + ROUND_TIME_MAX || !shared.may_write() {
+            let is_outdated = fabric.outline() != outline || world.monotonic() >= started + ROUND_TIME_MAX;
+            if (is_outdated && world.monotonic() >= self.next_plan) || !shared.may_write() {
                 return true;
             }
         }

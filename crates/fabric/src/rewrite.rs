@@ -99,8 +99,19 @@ impl<'a> Rewrite<'a> {
 
     /// Verifies a replica that is listed, gives it what it lacks, and then gives up the copies that are too many.
     pub async fn review(mut self) -> Result<(), Error> {
-        if !self.replica.store.holds(self.extent.id) {
-            self.copy().await?;
+        let (extent, disk) = (self.extent, self.member.id());
+        if !self.replica.store.holds(extent.id) {
+            extent.mark_lagging(disk).await?;
+            if let Err(error) = self.copy().await {
+                // What it has of the extent came from the others just now, and another disk may have room.
+                let give_up = |record: &mut ExtentRecord| {
+                    if matches!(error, Error::NoSpace) && record.lagging.contains(&disk) {
+                        record.doom(disk);
+                    }
+                    Ok(Transaction::default())
+                };
+                return extent.update(give_up).await.and(Err(error));
+            }
         }
         let is_damaged = self.complete().await?;
         self.settle(is_damaged, None).await
@@ -150,6 +161,7 @@ impl<'a> Rewrite<'a> {
                 return Err(overtaken());
             }
             *permit = None;
+            self.replica.blamed(store.note_coordinator(&extent.shared)).await?;
             self.replica.blamed(store.create(extent.id, record.file_bytes)).await?.file
         };
         for offset in (SECTOR..self.length).step_by(PIECE_BYTES as usize) {
@@ -190,18 +202,21 @@ impl<'a> Rewrite<'a> {
         Ok(self.replica.blamed(change).await?)
     }
 
-    /// Makes the replica as good as all together, and durable. Says whether something acknowledged is intact on none.
+    /// Makes the replica as good as all together, and durable. Says whether some replica may still lack something
+    /// that was acknowledged.
     async fn complete(&mut self) -> Result<bool, Error> {
         let (Replica { extent, store }, record) = (self.replica, self.extent.record());
         let was_complete = record.replicas.contains(&store.id) && !record.lagging.contains(&store.id);
         *self.replica.gate().write().await = None;
         let mut first_hole = self.level(vec![self.member.clone()]).await?;
-        if first_hole.is_some() {
+        let mut has_unread = false;
+        if first_hole.is_some() || record.is_damaged {
             let sources = self.sources();
             let is_complete = |it: &Member| !record.lagging.contains(&it.id());
             let has_witness =
                 was_complete || sources.iter().any(is_complete) || !extent.members().iter().any(is_complete);
-            if !has_witness {
+            has_unread = sources.len() + 1 < extent.members().len() && record.is_damaged;
+            if !has_witness && first_hole.is_some() {
                 return Err(unreachable());
             }
             first_hole = self.level([vec![self.member.clone()], sources].concat()).await?;
@@ -220,11 +235,11 @@ impl<'a> Rewrite<'a> {
             }
             self.change(finish).await?;
         }
-        Ok(first_hole.is_some_and(|offset| offset < self.acknowledged))
+        Ok(has_unread || first_hole.is_some_and(|offset| offset < self.acknowledged))
     }
 
     /// Verifies every append on each of `members`, and gives them what only another has intact. Returns where the first
-    /// is that none has. Fails unless the first member ends up with all the others.
+    /// is that none has, or 0 if a disk gave an error. Fails unless the first member ends up with all the others.
     async fn level(&mut self, members: Vec<Member>) -> Result<Option<u32>, Error> {
         let (mut walk, mut first_hole) = (Walk::new(self.extent.clone(), members, 0..self.length, true), None);
         if walk.readers.first().is_none_or(|reader| reader.member.id() != self.member.id()) {
@@ -256,11 +271,26 @@ impl<'a> Rewrite<'a> {
                 }
             }
         }
+        // What a disk did not give may be there, however late in the extent it is.
+        let lagging = self.extent.record().lagging;
+        let has_read_error =
+            walk.readers.iter().any(|it| it.unknown_at.is_some() && !lagging.contains(&it.member.id()));
+        let first_hole = first_hole.map(|offset| if has_read_error { 0 } else { offset });
         if walk.readers.iter().any(|reader| reader.is_lost) { Err(unreachable()) } else { Ok(first_hole) }
     }
 }
 
 impl Extent {
+    pub(crate) async fn mark_lagging(&self, disk: DiskId) -> Result<(), Error> {
+        let mark = |record: &mut ExtentRecord| {
+            if record.replicas.contains(&disk) && !record.lagging.contains(&disk) {
+                record.lagging.push(disk);
+            }
+            Ok(Transaction::default())
+        };
+        self.update(mark).await
+    }
+
     pub(crate) async fn abandon_copy(&self, disk: DiskId) -> Result<(), Error> {
         let abandon = |record: &mut ExtentRecord| {
             if record.incoming == Some(disk) {

@@ -39,6 +39,10 @@ impl Fabric {
         self.shared.owner_record(shard).map(|(record, _)| record.holder)
     }
 
+    pub fn epoch(&self, shard: ShardId) -> u64 {
+        self.shared.owner_record(shard).map_or(0, |(record, _)| record.epoch.into())
+    }
+
     /// To be called at each change and a few times a second, with every shard and the node that it is tied to, if any.
     pub fn tasks(&self, homes: &BTreeMap<ShardId, Option<NodeId>>) -> BTreeMap<ShardId, Task> {
         let (shared, this, now) = (&self.shared, self.shared.node, self.shared.world.monotonic());

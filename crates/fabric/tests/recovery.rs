@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use weft_coordinator::Embedded;
 use weft_disk::{Directory, IoMode};
 use weft_fabric::{
-    Access, Address, Class, Copies, DiskConfig, Error, Fabric, Owner, ShardId, Step, Stream, StreamKind,
+    Access, Address, Class, Copies, DiskConfig, Error, Fabric, Health, Owner, ShardId, Step, Stream, StreamKind,
 };
 use weft_runtime::RealWorld;
 
@@ -83,8 +83,12 @@ impl Node {
 }
 
 async fn wait_until_it_survives(fabric: &Fabric, failures: usize) {
+    wait_until(fabric, |health| health.failures_survived == failures).await;
+}
+
+async fn wait_until(fabric: &Fabric, holds: impl Fn(Health) -> bool) {
     for _ in 0..3000 {
-        if fabric.health().await.failures_survived == failures {
+        if holds(fabric.health().await) {
             return;
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -232,4 +236,33 @@ fn going_down_to_one_copy_keeps_what_either_had_intact() {
     };
     node.run(2, lower).unwrap();
     assert_eq!(node.recover(2).unwrap(), [Some(0), Some(1), Some(2)]);
+}
+
+#[test]
+fn no_replica_of_a_damaged_extent_is_given_up() {
+    let node = Node::new();
+    node.write(2);
+    node.damage(0, 1, 5000);
+    node.damage(1, 1, 6000);
+    let lower = async |fabric: Arc<Fabric>, owner: Arc<Owner>| {
+        owner.set_copies(Copies::Exactly(1)).await.unwrap();
+        wait_until(&fabric, |health| health.damaged_extents == 1).await;
+        assert_eq!(fabric.health().await.failures_survived, 1);
+    };
+    node.run(2, lower).unwrap();
+}
+
+#[test]
+fn rot_that_a_scrub_found_is_mended_when_the_other_disk_returns() {
+    let node = Node::new();
+    node.write(2);
+    node.recover(2).unwrap();
+    node.damage(0, 1, 10);
+    let scrub = async |fabric: Arc<Fabric>, _| {
+        fabric.start_scrubbing().await.unwrap();
+        wait_until(&fabric, |health| health.damaged_extents == 1).await;
+    };
+    node.run(1, scrub).unwrap();
+    node.run(2, async |fabric, _| wait_until(&fabric, |health| health.damaged_extents == 0).await).unwrap();
+    assert_eq!(node.recover(1).unwrap(), [Some(0), Some(1), Some(2)]);
 }

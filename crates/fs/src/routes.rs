@@ -9,6 +9,9 @@ pub trait Routes: Send + Sync {
     /// The peer address of the share's owner, if that is another node and alive.
     fn owner(&self, share: u64) -> Option<SocketAddr>;
 
+    /// Grows whenever the share is opened anew, on any node.
+    fn epoch(&self, share: u64) -> u64;
+
     /// This node's id and session, while it has a lease. The session grows whenever it joins, after a restart too.
     fn session(&self) -> Option<(u64, u64)>;
 

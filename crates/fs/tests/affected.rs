@@ -34,7 +34,9 @@ impl Store {
             let disk = Arc::new(Directory::open(path, IoMode::Ring).unwrap());
             let disks = vec![DiskConfig { disk, class: Class::Fast, size_bytes: Some(512 << 20) }];
             let coordinator = Arc::new(Embedded::open(path).unwrap());
-            let fabric = Fabric::open(world.clone(), coordinator, disks, weft_fabric::Options::new(Access::ReadWrite)).await.unwrap();
+            let fabric = Fabric::open(world.clone(), coordinator, disks, weft_fabric::Options::new(Access::ReadWrite))
+                .await
+                .unwrap();
             let engine = Engine::start(world, fabric, Config::for_memory(64 << 20));
             let outcome = work(&Fs::open(engine.create(ShardId(1), Copies::Auto).await.unwrap()).await.unwrap()).await;
             engine.stop().await;

@@ -49,8 +49,8 @@ pub struct Catalogue {
     pub(crate) retry_memory: Arc<RetryMemory>,
     /// By the share's id.
     pub(crate) slots: Mutex<BTreeMap<u64, Slot>>,
-    /// Of the live owners that are other nodes.
-    addresses: RwLock<BTreeMap<u64, SocketAddr>>,
+    /// Each share's epoch, and its owner's address if that is another node and alive.
+    routes: RwLock<BTreeMap<u64, (u64, Option<SocketAddr>)>>,
     pub(crate) openings: Semaphore,
     /// A slot has changed.
     pub(crate) progress: Notify,
@@ -70,10 +70,9 @@ impl Catalogue {
         retries_bytes: u64,
         openings_max: usize,
     ) -> Result<Arc<Self>, Error> {
-        let (shares, slots, addresses, progress, is_stopped) = Default::default();
+        let (shares, slots, routes, progress, is_stopped) = Default::default();
         let (retry_memory, openings) = (Arc::new(RetryMemory::new(retries_bytes)), Semaphore::new(openings_max));
-        let this =
-            Self { shares, world, fabric, engine, retry_memory, slots, addresses, openings, progress, is_stopped };
+        let this = Self { shares, world, fabric, engine, retry_memory, slots, routes, openings, progress, is_stopped };
         let (this, name) = (Arc::new(this), "default".parse::<ShareName>()?);
         let first = || {
             let first = this.listing(&this.new_record(name.clone())).expect(STARTED_KEY, None);
@@ -224,10 +223,11 @@ impl Catalogue {
         let mut slots = self.slots.lock();
         // What a newer release wrote is left to the nodes that can read it.
         let decode = |entry: weft_coordinator::Entry| Some((ShareRecord::decode(&entry.value).ok()?, entry.revision));
-        let (mut before, mut addresses) = (std::mem::take(&mut *slots), BTreeMap::new());
+        let (mut before, mut routes) = (std::mem::take(&mut *slots), BTreeMap::new());
         for (record, revision) in self.fabric.entries(KEY_PREFIX).into_iter().filter_map(decode) {
             let holder = self.fabric.holder(record.shard).filter(|&holder| holder != self.fabric.node());
-            addresses.extend(holder.and_then(|holder| Some((record.id, self.fabric.address_of(holder)?))));
+            let address = holder.and_then(|holder| self.fabric.address_of(holder));
+            routes.insert(record.id, (self.fabric.epoch(record.shard), address));
             let slot = match before.remove(&record.id) {
                 Some(slot) if slot.revision == revision => slot,
                 known => {
@@ -247,7 +247,7 @@ impl Catalogue {
             self.shares.remove(record.id);
             self.engine.abandon(record.shard);
         }
-        *self.addresses.write() = addresses;
+        *self.routes.write() = routes;
         self.progress.notify_waiters();
     }
 }
@@ -258,7 +258,11 @@ fn not_found(name: &ShareName) -> Error {
 
 impl Routes for Catalogue {
     fn owner(&self, share: u64) -> Option<SocketAddr> {
-        self.addresses.read().get(&share).copied()
+        self.routes.read().get(&share)?.1
+    }
+
+    fn epoch(&self, share: u64) -> u64 {
+        self.routes.read().get(&share).map_or(0, |&(epoch, _)| epoch)
     }
 
     fn session(&self) -> Option<(u64, u64)> {

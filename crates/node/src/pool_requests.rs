@@ -151,7 +151,7 @@ impl Node {
         } else if health.lost_extents > 0 {
             ("some data has no copy that answers; bring its disks back, or give it up with --force", true)
         } else if health.damaged_extents > 0 {
-            ("damaged data is kept where it is while one of its disks is away; see weft status", false)
+            ("no copy of damaged data is given up; run weft scrub, or accept the damage with remove --force", true)
         } else {
             return None;
         })

@@ -105,7 +105,6 @@ impl Catalogue {
             Step::Give(node) => self.give(&record, node).await,
             Step::Delete => self.delete_share(&record).await,
         };
-        self.refresh();
         let is_ours = self.fabric.holder(record.shard).is_none_or(|holder| holder == self.fabric.node());
         let reason = outcome.err().filter(|_| is_ours).map(|error| error.to_string());
         if let Some(slot) = self.slots.lock().get_mut(&record.id) {

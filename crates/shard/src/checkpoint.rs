@@ -33,7 +33,7 @@ pub(crate) struct Upkeep {
     merging: Mutex<()>,
     publishing: Mutex<()>,
     last_merge_bytes: AtomicU64,
-    /// In a row.
+    /// In a row, for a page that its disks did not give.
     failed_merges: AtomicU64,
     pub dropped_bytes: AtomicU64,
     /// Set while a task of the janitor's does that.
@@ -106,7 +106,8 @@ impl Shard {
         let _merging = self.upkeep.merging.lock().await;
         let merged = self.merge_runs(evacuated).await;
         let failures = &self.upkeep.failed_merges;
-        failures.store(if merged.is_ok() { 0 } else { failures.load(Ordering::Relaxed) + 1 }, Ordering::Relaxed);
+        let is_unreadable = matches!(merged, Err(Error::Damaged(_)));
+failures.store(if is_unreadable { failures.load(Ordering::Relaxed) + 1 } else { 0 }, Ordering::Relaxed);
         // Also after a failure, which leaves dead pages behind and may have been for want of room.
         self.drop_dead_extents().await.and(merged)
     }

@@ -57,6 +57,8 @@ pub enum Lane {
     Background,
     /// Clients' requests on their way to an owner, which may wait for calls in the other lanes.
     Forwarded,
+    /// Those of them that change something, and may have to wait for nodes, space or the coordinator.
+    Changes,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -43,8 +43,14 @@ impl Leaver<'_> {
             confirm(&question, &format!("{name} was not removed"))?;
         }
         let is_given_up = force && !self.answers;
-        if !is_given_up && !self.empty(manner).await? {
-            return Ok(());
+        match if is_given_up { Ok(true) } else { self.empty(manner).await } {
+            Ok(true) => {}
+            Ok(false) => return Ok(()),
+            // Which the node allows only if all that is left is damaged.
+            Err(_) if force && self.client.remove(&self.part, true).await.is_ok() => {
+                return print(&format!("Removed {name}."));
+            }
+            Err(error) => return Err(error),
         }
         self.client.remove(&self.part, is_given_up).await.with_context(|| format!("cannot remove {name}"))?;
         print(&format!("Removed {name}."))

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::SERVER_CORE;
-use super::server::{Node, folder};
+use super::server::{Endpoint, Kind, Node, folder};
 use super::trial::{Labelled, Sample, Trial};
 use crate::shell::{Run, command};
 
@@ -67,11 +67,19 @@ fn until(what: &str, holds: impl Fn() -> Result<bool>) -> Result<()> {
 
 impl Trial {
     /// With three copies, through the owner and then through another node.
-    pub fn replicated(&self, profile: &str) -> Result<Labelled> {
-        let cluster = Cluster::start(self, SERVER_CORE, 3)?;
-        let direct = self.timed(&cluster.nodes[0].endpoint(), profile)?;
-        let forwarded = self.timed(&cluster.nodes[1].endpoint(), profile)?;
-        Ok(vec![(self.case.clone(), direct), (format!("{}, forwarded", self.case), forwarded)])
+    pub fn replicated(&self) -> Result<Labelled> {
+        let cluster = (self.kind == Kind::Weft).then(|| Cluster::start(self, SERVER_CORE, 3)).transpose()?;
+        let ways = match &cluster {
+            Some(cluster) => vec![("", cluster.nodes[0].endpoint()), (", forwarded", cluster.nodes[1].endpoint())],
+            None => vec![("", Endpoint::peer()?)],
+        };
+        let mut samples = Vec::new();
+        for case in self.case.split(' ') {
+            for (way, endpoint) in &ways {
+                samples.push((format!("{case}{way}"), self.timed(endpoint, case.trim_start_matches("cluster-"))?));
+            }
+        }
+        Ok(samples)
     }
 
     pub fn two_copies(&self) -> Result<Labelled> {

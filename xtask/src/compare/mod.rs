@@ -156,10 +156,13 @@ pub fn run(args: &Args) -> Result<()> {
     let is_in_group = |case: &Case| GROUPS.iter().any(|&(name, scenario)| named(name) && scenario == case.1);
     let chosen = |case: &&Case| named("all") || named(case.0) || is_in_group(case);
     let mut samples = table::Samples::new();
-    for Case(name, scenario, _) in CASES.iter().filter(chosen) {
+    let cases: Vec<_> = CASES.iter().filter(chosen).collect();
+    // Ceph takes longer to start than a case takes to run.
+    for together in cases.chunk_by(|case, next| case.1 == Scenario::Replicated && next.1 == case.1) {
+        let (name, scenario) = (together.iter().map(|case| case.0).collect::<Vec<_>>().join(" "), together[0].1);
         for _ in 0..args.runs {
             for &kind in scenario.servers().iter().filter(|&&kind| args.only.is_none_or(|only| only == kind)) {
-                let trial = Trial { case: (*name).to_owned(), scenario: *scenario, kind, settings: settings.clone() };
+                let trial = Trial { case: name.clone(), scenario, kind, settings: settings.clone() };
                 for (label, sample) in isolate(&trial, args).with_context(|| format!("{name} on {kind:?}"))? {
                     eprintln!("{kind:?}, {label}: {sample}");
                     samples.entry((kind, label)).or_default().push(sample);
@@ -167,7 +170,7 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    table::print(CASES.iter().filter(chosen).flat_map(|case| case.2), &samples);
+    table::print(cases.iter().flat_map(|case| case.2), &samples);
     println!("\nMedian of {} runs. Servers on core {SERVER_CORE}, client on core {CLIENT_CORE}.", args.runs);
     Ok(())
 }

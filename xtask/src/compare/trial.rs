@@ -31,7 +31,7 @@ pub enum Scenario {
     FullPool,
     ManyFiles,
     Restart,
-    /// The profile that the case is named after, with three copies.
+    /// The profiles that the cases are named after, one after another, with three copies.
     Replicated,
     TwoCopies,
     Failover,
@@ -126,7 +126,7 @@ pub(super) type Labelled = Vec<(String, Sample)>;
 impl Trial {
     pub fn run(&self) -> Result<BTreeMap<String, Sample>> {
         let memory_mib = self.scenario.memory_mib();
-        let profile = self.case.trim_start_matches("cluster-");
+
         let samples = match self.scenario {
             Scenario::Cached => self.single(&self.case),
             Scenario::Uncached => self.single(&format!("read-4k --size {}MiB", 8 * memory_mib)),
@@ -134,8 +134,7 @@ impl Trial {
             Scenario::FullPool => self.full_pool(),
             Scenario::ManyFiles => self.many_files(),
             Scenario::Restart => self.restart(),
-            Scenario::Replicated if self.kind == Kind::Weft => self.replicated(profile),
-            Scenario::Replicated => self.single(profile),
+            Scenario::Replicated => self.replicated(),
             Scenario::TwoCopies => self.two_copies(),
             Scenario::Failover => self.failover(),
             Scenario::Saturated => self.saturated(),

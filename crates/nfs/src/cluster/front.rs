@@ -43,15 +43,24 @@ impl Cluster {
         let owner = self.routes.owner(share)?;
         let counter = self.counters.read().get(&share).copied().unwrap_or(0);
         let (client, record_bytes) = (exchange.link.peer, exchange.record.len() as u32);
-        let forwarded = Forwarded { client, front, share, generation: Generation { session, counter }, record_bytes };
+        let (epoch, generation) = (self.routes.epoch(share), Generation { session, counter });
+        let forwarded = Forwarded { client, front, share, epoch, generation, record_bytes };
         let unsettled = nfs3::is_change(&exchange.call).then(|| Unsettled { cluster: self, share, counter });
-        let answer = self.call(owner, share, pack(forwarded, &exchange.record), deadline).await?;
+        let lane = if unsettled.is_some() { Lane::Changes } else { Lane::Forwarded };
+        let answer = self.call(owner, share, lane, pack(forwarded, &exchange.record), deadline).await?;
         std::mem::forget(unsettled);
         (!answer.head.is_empty()).then_some(answer)
     }
 
-    async fn call(&self, owner: SocketAddr, share: u64, request: Message, deadline: Instant) -> Option<Message> {
-        let mut call = self.network.call(owner, Service::Nfs, Lane::Forwarded, request);
+    async fn call(
+        &self,
+        owner: SocketAddr,
+        share: u64,
+        lane: Lane,
+        request: Message,
+        deadline: Instant,
+    ) -> Option<Message> {
+        let mut call = self.network.call(owner, Service::Nfs, lane, request);
         loop {
             match timeout(HOLD_POLL, &mut call).await {
                 Ok(answer) => return answer.inspect_err(|error| tracing::debug!(%owner, %error, "not forwarded")).ok(),

@@ -54,7 +54,7 @@ impl Cluster {
     async fn complete_unless_fenced(
         &self,
         exchange: &Exchange<'_>,
-        &Forwarded { front, share, generation, .. }: &Forwarded,
+        &Forwarded { front, share, epoch, generation, .. }: &Forwarded,
         programs: &impl Programs,
     ) -> Option<bool> {
         let (is_change, mut complete) = (nfs3::is_change(&exchange.call), pin!(exchange.complete(programs)));
@@ -64,7 +64,11 @@ impl Cluster {
             if is_change {
                 let is_member = self.routes.session_of(front).is_some_and(|session| generation.session >= session);
                 generations = self.generations.read();
-                if !is_member || generations.get(&(front, share)) > Some(&generation) {
+                // Another owner may have served the share since an older epoch, and seen newer generations.
+                if !is_member
+                    || epoch < self.routes.epoch(share)
+                    || generations.get(&(front, share)) > Some(&generation)
+                {
                     return Poll::Ready(None);
                 }
             }

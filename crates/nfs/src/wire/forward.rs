@@ -15,7 +15,7 @@ unions! {
 }
 
 structs! {
-    Forwarded { client: SocketAddr, front: u64, share: u64, generation: Generation, record_bytes: u32 }
+    Forwarded { client: SocketAddr, front: u64, share: u64, epoch: u64, generation: Generation, record_bytes: u32 }
     /// Of a front's attachment to a share. The counter starts anew with the front's process.
     #[derive(Copy, Default, PartialOrd, Ord)]
     Generation { session: u64, counter: u64 }

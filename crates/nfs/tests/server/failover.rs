@@ -125,6 +125,21 @@ fn a_change_that_its_front_gave_up_on_cannot_land_late() {
 }
 
 #[test]
+fn a_change_that_was_stuck_in_an_owner_cannot_land_when_that_owns_the_share_again() {
+    let mesh = patient();
+    let client = mesh.nodes[1].client();
+    let file = client.file_with("file", &"one".into());
+    mesh.state().faults.push_back(Fault::Freeze);
+    client.send(&client.encode(&overwrite(file, "old")));
+    let late = mesh.take_set_aside();
+    mesh.hand_over(DEFAULT, 2);
+    assert!(client.receive().is_some());
+    mesh.hand_over(DEFAULT, 0);
+    mesh.state().epoch += 2;
+    assert!(!mesh.deliver(0, late));
+}
+
+#[test]
 fn a_change_whose_client_vanished_cannot_land_late_and_fences_no_other_share() {
     let mesh = patient();
     let [client, bystander] = [(); 2].map(|()| mesh.nodes[1].client());

@@ -36,6 +36,8 @@ pub struct State {
     /// The node that each call went to, and its request as it arrived.
     pub calls: Vec<(usize, Message)>,
     pub owners: BTreeMap<u64, usize>,
+    /// Of every share.
+    pub epoch: u64,
     pub sessions: [Option<u64>; 3],
     /// No node knows its own session or can catch up.
     pub is_coordinator_away: bool,
@@ -128,7 +130,7 @@ impl Network for Member {
         lane: Lane,
         request: Message,
     ) -> LocalBoxFuture<'static, Result<Message, Error>> {
-        assert_eq!((service, lane), (Service::Nfs, Lane::Forwarded));
+        assert!(matches!((service, lane), (Service::Nfs, Lane::Forwarded | Lane::Changes)));
         let (mut state, to, request) = (self.state.lock(), usize::from(to.port()), as_it_arrives(request));
         state.calls.push((to, request.clone()));
         let (handler, fault) = (state.handlers[&to].upgrade(), state.faults.pop_front());
@@ -157,6 +159,10 @@ impl Routes for Member {
     fn owner(&self, share: u64) -> Option<SocketAddr> {
         let owner = *self.state.lock().owners.get(&share)?;
         (owner != self.index).then(|| ([127, 0, 0, 1], owner as u16).into())
+    }
+
+    fn epoch(&self, _share: u64) -> u64 {
+        self.state.lock().epoch
     }
 
     fn session(&self) -> Option<(u64, u64)> {
