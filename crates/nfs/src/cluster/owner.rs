@@ -79,8 +79,9 @@ impl Cluster {
 }
 
 fn unpack(Message { head, mut body }: Message) -> Option<(Forwarded, Bytes)> {
-    let Envelope::First(forwarded) = Decoder::new(&head).read().ok()?;
-    let mut carrier = body.pop().filter(|part| !part.is_empty()).unwrap_or(head);
+    let mut input = Decoder::new(&head);
+    let Envelope::First(forwarded) = input.read().ok()?;
+    let mut carrier = body.pop().filter(|part| !part.is_empty()).unwrap_or(head.slice_ref(input.rest()));
     let record = carrier.split_off(carrier.len().checked_sub(forwarded.record_bytes as usize)?);
     Some((forwarded, record))
 }
