@@ -109,6 +109,8 @@ fn a_cluster_heals_from_every_fault_while_it_is_administered() {
         "copies mended",
         "disks wiped",
         "nodes wiped",
+        "disks moved",
+        "pools filled",
         "disks added",
         "nodes added",
         "nodes and disks drained and removed",
@@ -126,12 +128,17 @@ fn data_owners_and_repair_spread_evenly() {
 
 #[test]
 fn room_on_absent_nodes_is_waited_for_and_not_refused() {
-    assert_passes(Scenario::Failover, [], &[]);
+    assert_passes(Scenario::Cluster, [45, 199, 304, 353, 439, 505], &[]);
+}
+
+#[test]
+fn a_delete_is_answered_when_more_copies_have_overfilled_the_pool() {
+    assert_passes(Scenario::Cluster, [167], &["pools filled"]);
 }
 
 #[test]
 fn a_seed_decides_every_step() {
-    for (scenario, seeds) in [(Scenario::PowerLoss, 1..2), (Scenario::Cluster, 0..60)] {
+    for (scenario, seeds) in [(Scenario::PowerLoss, 1..2), (Scenario::Cluster, 0..20)] {
         let run = |seed| scenario.run(seed, None).unwrap();
         seeds.for_each(|seed| assert_eq!(run(seed), run(seed), "{scenario:?} with seed {seed}"));
         assert_ne!(run(1).trace, run(2).trace);

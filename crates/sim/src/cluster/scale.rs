@@ -29,7 +29,7 @@ pub(crate) fn scale(world: &SimWorld, nodes: usize) -> Result<Tally> {
     Cluster::play(world, Layout { racks: 8, disk_bytes: 1 << 30, repair_after, config }, async |cluster| {
         cluster.grow(nodes).await?;
         cluster.fill().await?;
-        cluster.weigh("fullest node when filled, % of the mean", cluster.stored_bytes()?, 200)?;
+        cluster.weigh("fullest node when filled, % of the mean", cluster.stored_bytes()?, 160)?;
 
         let lost = cluster.servers.borrow_mut().remove(world.within(0..nodes as u64) as usize);
         cluster.network.state().copied_bytes.clear();
@@ -43,15 +43,17 @@ pub(crate) fn scale(world: &SimWorld, nodes: usize) -> Result<Tally> {
             *sent.entry(from).or_insert(0) += bytes;
             *fetched.entry(to).or_insert(0) += bytes;
         }
+        // There are only a few dozen extents to share out, so chance counts the more, the more nodes there are.
+        let repair_percent_max = 300 + 10 * nodes as u64;
         let by_node = |bytes: BTreeMap<_, u64>| {
             cluster.servers().iter().map(|it| bytes.get(&it.address).copied().unwrap_or(0)).collect()
         };
-        cluster.weigh("busiest source of repair, % of the mean", by_node(sent), 1000)?;
-        cluster.weigh("busiest target of repair, % of the mean", by_node(fetched), 1000)?;
+        cluster.weigh("busiest source of repair, % of the mean", by_node(sent), repair_percent_max)?;
+        cluster.weigh("busiest target of repair, % of the mean", by_node(fetched), repair_percent_max)?;
         fabric.remove(leaver, true).await?;
         cluster.eventually("the cluster is whole", async || cluster.is_whole().await).await?;
-        cluster.weigh("fullest node after a loss, % of the mean", cluster.stored_bytes()?, 200)?;
-        cluster.weigh("busiest owner after a loss, % of the mean", cluster.owned_shares()?, 200)?;
+        cluster.weigh("fullest node after a loss, % of the mean", cluster.stored_bytes()?, 160)?;
+        cluster.weigh("busiest owner after a loss, % of the mean", cluster.owned_shares()?, 160)?;
 
         cluster.grow(nodes / 8).await?;
         let has_spread = async || {
@@ -62,8 +64,8 @@ pub(crate) fn scale(world: &SimWorld, nodes: usize) -> Result<Tally> {
             cluster.is_whole().await.and_then(|()| cluster.is_tidy())
         };
         cluster.eventually("the new nodes have data and shares", has_spread).await?;
-        cluster.weigh("fullest node after growth, % of the mean", cluster.stored_bytes()?, 200)?;
-        cluster.weigh("busiest owner after growth, % of the mean", cluster.owned_shares()?, 200)?;
+        cluster.weigh("fullest node after growth, % of the mean", cluster.stored_bytes()?, 160)?;
+        cluster.weigh("busiest owner after growth, % of the mean", cluster.owned_shares()?, 160)?;
         cluster.check().await
     })
 }
