@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use weft_bench::nfs::{Client, Error, Handle, Stability};
 
 use crate::files::{MIB, load, noise, store};
@@ -66,11 +66,10 @@ impl Ledger {
         Ok(Self { cold: (store(client, "cold", &cold).await?, cold), writers })
     }
 
-    /// Sends all its reads before it waits for any.
+    /// Sends all its reads before it waits for any, and checks each answer even if another read fails.
     pub async fn check_slots(&self, client: &Client) -> Result<(), Error> {
-        try_join_all(self.writers.iter().flat_map(|writer| &writer.slots).map(|slot| slot.check(client)))
-            .await
-            .map(drop)
+        let slots = self.writers.iter().flat_map(|writer| &writer.slots);
+        join_all(slots.map(|slot| slot.check(client))).await.into_iter().collect()
     }
 
     /// Every name and every byte, once the writers have stopped.

@@ -1,6 +1,7 @@
 //! Nodes that live on while the others cannot tell. Their clients keep asking, and must never read anything stale.
 
 use rustix::process::Signal;
+use weft_bench::nfs::Error;
 
 use crate::cluster::{Cluster, NODES, OWNER, Setup};
 use crate::load::mount;
@@ -19,7 +20,12 @@ fn a_frozen_owner_wakes_to_what_its_successor_wrote() {
             cluster.load.goes_on();
             // The reads are in its socket before it can hear of anything else.
             let wake = async { cluster.signal(OWNER, Signal::CONT) };
-            tokio::join!(biased; cluster.load.ledger().check_slots(&client), wake).0.unwrap();
+            match tokio::join!(biased; cluster.load.ledger().check_slots(&client), wake).0 {
+                // A node closes its connections when it joins again.
+                Err(Error::Connection(_)) => cluster.load.ledger().check_slots(&mount(OWNER).await.unwrap()).await,
+                checked => checked,
+            }
+            .unwrap();
         });
         assert_ne!(cluster.owner(), OWNER);
         cluster.await_return(OWNER);
