@@ -112,18 +112,19 @@ impl Client {
         let Some(unanswered) = &self.unanswered else { return Ok(true) };
         let (call, has_run) = (unanswered.call.clone(), unanswered.has_run);
         let is_allowed = self.tree.allows(&call.path, &call.action);
-        let answer = if self.world.one_in(3) {
+        let (answer, watched) = if self.world.one_in(3) {
             let change = fs.getattr(call.inode).await?.change;
             let watchers = (0..self.world.within(1..4)).map(|_| self.watch(fs, unanswered, change));
             let (answer, watched) = join(call.send(fs), try_join_all(watchers)).await;
-            watched?;
-            answer
+            (answer, watched.map(drop))
         } else {
-            call.send(fs).await
+            (call.send(fs).await, Ok(()))
         };
         let may_lack_room = matches!(call.action, Action::Make(..) | Action::Link(_) | Action::Write(..));
         match answer {
-            Err(error @ (Error::Io(_) | Error::Unavailable(_))) => return Err(error).context(format!("{call:?}")),
+            Err(error @ (Error::Io(_) | Error::Unavailable(_))) => {
+                return watched.and(Err(error).context(format!("{call:?}")));
+            }
             Ok(true) if has_run != Some(false) => self.tally.add("retries answered from memory", 1),
             _ if has_run == Some(true) => bail!("{call:?} had run, but its retry gave {answer:?}"),
             Ok(false) if is_allowed => {
@@ -142,6 +143,8 @@ impl Client {
         }
         self.unanswered = None;
         self.tally.add("calls", 1);
+        // Only now, since the call was answered even if a reader met damage.
+        watched?;
         if answer.is_ok() && !matches!(call.action, Action::Commit) && self.world.one_in(16) {
             ensure!(call.send(fs).await?, "{call:?} ran a second time");
         }

@@ -43,7 +43,11 @@ fn io_errors_lose_nothing_that_was_promised() {
 
 #[test]
 fn flipped_bits_never_give_wrong_bytes() {
-    assert_passes(Scenario::BitRot, 0..24, &["reads healed from another copy", "reads refused for damage"]);
+    assert_passes(
+        Scenario::BitRot,
+        (0..24).chain([76]),
+        &["reads healed from another copy", "reads refused for damage"],
+    );
 }
 
 #[test]

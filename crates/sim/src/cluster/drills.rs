@@ -68,6 +68,7 @@ impl Story {
     pub async fn do_without(&self, server: &Server) -> Result<()> {
         let (cluster, way) = (&self.cluster, self.world.within(0..7));
         tracing::info!(way);
+        self.may_lack_disks.update(|may| may || way == 3);
         match way {
             0 => server.set_life(Life::Ended),
             1 => server.set_life(Life::Frozen),
