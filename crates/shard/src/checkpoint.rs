@@ -107,7 +107,7 @@ impl Shard {
         let merged = self.merge_runs(evacuated).await;
         let failures = &self.upkeep.failed_merges;
         let is_unreadable = matches!(merged, Err(Error::Damaged(_)));
-failures.store(if is_unreadable { failures.load(Ordering::Relaxed) + 1 } else { 0 }, Ordering::Relaxed);
+        failures.store(if is_unreadable { failures.load(Ordering::Relaxed) + 1 } else { 0 }, Ordering::Relaxed);
         // Also after a failure, which leaves dead pages behind and may have been for want of room.
         self.drop_dead_extents().await.and(merged)
     }
