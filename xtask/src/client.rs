@@ -28,16 +28,24 @@ pub fn suites() -> Result<Vec<String>> {
     Ok(suites)
 }
 
+pub fn install_guest() -> Result<()> {
+    install_packages(PACKAGES)?;
+    command("tests/tools/linux-client --setup").run()
+}
+
+pub fn install_suites() -> Result<()> {
+    install_crate("pjdfstest@0.2.2")?;
+    install_crate("fsx@0.3.2")
+}
+
 pub fn run(chosen: Vec<String>) -> Result<()> {
     let known = suites()?;
     for suite in &chosen {
         ensure!(known.contains(suite), "there is no suite {suite:?}; choose from {}", known.join(", "));
     }
     ensure!(is_root()?, "these tests make network namespaces and tap devices: run them as root");
-    install_packages(PACKAGES)?;
-    command("tests/tools/linux-client --setup").run()?;
-    install_crate("pjdfstest@0.2.2")?;
-    install_crate("fsx@0.3.2")?;
+    install_guest()?;
+    install_suites()?;
     // The same selection of packages as `cargo test`, so that its build is reused.
     cargo("build --workspace --tests").run()?;
 

@@ -66,10 +66,17 @@ fn test() -> Result<()> {
             "build-essential curl e2fsprogs etcd-client etcd-server gzip iproute2 mount openssl tar util-linux",
         )?;
     }
-    cargo("test --workspace --locked --no-fail-fast").run()?;
+    let mut tests = cargo("test --workspace --locked --no-fail-fast");
     if is_root()? {
+        client::install_guest()?;
+        cargo("test --workspace --locked --no-run").run()?;
+        // Tests of clusters spend much of their time waiting, which these builds can use.
+        let installing = std::thread::spawn(client::install_suites);
+        let tested = tests.run();
+        installing.join().expect("installing does not panic").and(tested)?;
         return client::run(Vec::new());
     }
+    tests.run()?;
     println!("Left out, as they need root: the tests with a real Linux client ({}).", client::suites()?.join(", "));
     Ok(())
 }
