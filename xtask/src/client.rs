@@ -50,7 +50,8 @@ pub fn run(chosen: Vec<String>) -> Result<()> {
     cargo("build --workspace --tests").run()?;
 
     let target = target_directory()?;
-    let queue = Mutex::new(if chosen.is_empty() { known } else { chosen }.into_iter());
+    // From the last, which leaves the shortest suite for the end.
+    let queue = Mutex::new(if chosen.is_empty() { known } else { chosen }.into_iter().rev());
     let next = || queue.lock().expect("no thread panics").next();
     let tallies: Result<Vec<Tally>> = thread::scope(|scope| {
         let work = || std::iter::from_fn(next).map(|suite| run_suite(&suite, &target)).collect::<Vec<_>>();
