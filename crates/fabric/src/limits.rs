@@ -39,6 +39,8 @@ pub(crate) const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 /// For one change to the coordinator, with its retries.
 pub(crate) const CHANGE_PATIENCE: Duration = Duration::from_secs(5);
+/// A watch also breaks while all is well, as at a compaction, and a change must not fail for that.
+pub(crate) const RECONNECTION_PATIENCE: Duration = Duration::from_millis(500);
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// Extents that a scan looks at before it lets clients run: about a millisecond.
 pub(crate) const SCAN_STEP: usize = 1024;

@@ -20,7 +20,7 @@ use weft_runtime::within;
 
 use crate::catalogue::*;
 use crate::fabric::Shared;
-use crate::limits::{CHANGE_PATIENCE, RETRY_PAUSE, SCAN_STEP};
+use crate::limits::{CHANGE_PATIENCE, RECONNECTION_PATIENCE, RETRY_PAUSE, SCAN_STEP};
 use crate::pool::{Facts, NodeFacts};
 use crate::{Copies, Error, Extent, ExtentId, Fabric, ShardId};
 
@@ -117,7 +117,7 @@ impl Shared {
     pub async fn commit(&self, transaction: Transaction) -> Result<Revision, Error> {
         if !self.may_write() {
             return Err(Error::Fenced);
-        } else if self.mirror.is_cut_off() {
+        } else if self.mirror.is_cut_off() && !self.until(RECONNECTION_PATIENCE, || !self.mirror.is_cut_off()).await {
             return Err(unheard());
         }
         let revision = self.coordinator.commit(transaction).await?;
@@ -215,6 +215,7 @@ impl Fabric {
             self.load().await?;
         }
         mirror.is_cut_off.store(false, Ordering::Release);
+        mirror.advanced.notify_waiters();
         // So that a watch that breaks at once is not started again without end.
         world.sleep(RETRY_PAUSE / 10).await;
         Ok(())

@@ -141,6 +141,11 @@ fn a_delete_is_answered_when_more_copies_have_overfilled_the_pool() {
 }
 
 #[test]
+fn a_command_outlasts_a_watch_that_breaks_and_a_new_disk_may_be_full() {
+    assert_passes(Scenario::Cluster, [20461, 20718], &[]);
+}
+
+#[test]
 fn a_seed_decides_every_step() {
     for (scenario, seeds) in [(Scenario::PowerLoss, 1..2), (Scenario::Cluster, 0..20)] {
         let run = |seed| scenario.run(seed, None).unwrap();

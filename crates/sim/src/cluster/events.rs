@@ -224,7 +224,9 @@ impl Story {
         }
         self.cluster.count("disks that failed, hung, were slow or filled up", 1);
         self.users.excuses_io_errors.update(|excuses| excuses || event == DiskErrors);
-        self.may_lack_disks.update(|may| may || matches!(event, DiskErrors | HungDisk));
+        // A new disk with no room for its label cannot join.
+        let cannot_join = event == FullDisk && !disk.state().medium.files.contains_key(weft_fabric::LABEL_NAME);
+        self.may_lack_disks.update(|may| may || cannot_join || matches!(event, DiskErrors | HungDisk));
         tracing::info!(?faults);
         disk.state().faults = faults;
         self.later(move |_| disk.state().faults = Faults::default());
