@@ -17,7 +17,7 @@ pub enum Kind {
 }
 
 /// Since 1970. `nanos` is below a second, and counts forward also when `seconds` is negative.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time {
     pub seconds: i64,
     pub nanos: u32,
@@ -36,7 +36,7 @@ pub struct Device {
     pub minor: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attributes {
     pub inode: u64,
     pub kind: Kind,
@@ -63,13 +63,13 @@ pub struct Attributes {
 /// An inode just before and just after an operation, with nothing in between.
 ///
 /// The answer to a retry has no `before`, and no `after` either if the inode is gone by now.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
     pub before: Option<Attributes>,
     pub after: Option<Attributes>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NewTime {
     /// By the server's clock.
     Now,
@@ -77,7 +77,7 @@ pub enum NewTime {
 }
 
 /// `None` leaves an attribute as it is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewAttributes {
     pub mode: Option<u32>,
     pub uid: Option<u32>,

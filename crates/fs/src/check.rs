@@ -22,6 +22,8 @@ struct Checker<'a> {
     references: Vec<u64>,
     /// Each named directory and the directory that names it, in order.
     parents: Vec<(u64, u64)>,
+    /// In order.
+    orphans: Vec<u64>,
 }
 
 fn reference(inode: u64, kind: Kind) -> u64 {
@@ -37,6 +39,7 @@ impl Fs {
             counted: Totals::default(),
             references: Vec::new(),
             parents: vec![(ROOT, ROOT)],
+            orphans: Vec::new(),
         };
         if let Err(error) = checker.run().await {
             checker.problems.push(format!("the check could not finish: {error}"));
@@ -64,6 +67,11 @@ impl Checker<'_> {
         self.references.sort_unstable();
         self.parents.sort_unstable();
         self.check_reachability();
+        let list = |number, _: &[u8]| {
+            self.orphans.push(number);
+            Ok(())
+        };
+        self.fs.walk(Space::Orphans, 0, list).await?;
         self.check_inodes(totals.last_inode).await?;
         let counted = Totals { last_inode: totals.last_inode, ..self.counted };
         if counted != totals {
@@ -174,7 +182,9 @@ impl Checker<'_> {
         let named = self.skip_dangling(named, own);
         let names = self.references[named..].iter().take_while(|&&reference| reference == own).count();
         let expected = if inode.kind() == Kind::Directory { 1 } else { inode.links as usize };
-        self.require(names > 0, inode.number, "has no name");
+        let is_orphan = self.orphans.binary_search(&inode.number).is_ok();
+        self.require(names > 0 || is_orphan, inode.number, "has no name");
+        self.require(!is_orphan || (names, inode.links) == (0, 0), inode.number, "is an orphan with a name");
         self.require(names == 0 || names == expected, inode.number, "miscounts its names");
         named + names
     }

@@ -1,6 +1,7 @@
 //! The contents of files and symbolic links. No data is ever stored past a file's size.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use weft_shard::{Answer, Chunks, Intent, Prepared, Transaction, View};
 
 use crate::error::{Error, Result};
@@ -10,7 +11,7 @@ use crate::limits::{FILE_BYTES_MAX, INODE_NUMBER_END, IO_BYTES_MAX};
 use crate::permission::{EXECUTE, READ, WRITE};
 use crate::{Attributes, Caller, Change, Fs, Kind, Request};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stability {
     /// Visible at once, but durable only after [`Fs::commit`].
     Unstable,
@@ -27,7 +28,7 @@ pub struct Read {
     pub end: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Written {
     pub count: u32,
     pub file: Change,
@@ -75,6 +76,7 @@ impl Fs {
             let before = Inode::load(txn, inode)?;
             let file = before.file()?;
             caller.require_as_if_open(&before, WRITE)?;
+            self.require_undelegated(inode)?;
             self.counting.require_idle(inode)?;
             let mut after = before;
             if let Some(data) = &data {

@@ -1,7 +1,7 @@
 //! Why an operation failed, in terms that every file protocol can translate.
 
 /// After [`Error::Unavailable`] or [`Error::Io`] a change may or may not have happened. After any other it has not.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, thiserror::Error)]
 pub enum Error {
     /// `EPERM`
     #[error("only the owner or root may do that")]
@@ -51,6 +51,33 @@ pub enum Error {
     /// `EAGAIN`
     #[error("the file is busy; try again")]
     Busy,
+    /// Another client caches the file, and has been asked to stop. The client should try again.
+    #[error("the file is delegated to another client; try again")]
+    Delegated,
+    /// An open of the file denies it.
+    #[error("the file is reserved by another open")]
+    Reserved,
+    /// Clients may have opens that this owner does not know yet. The client should try again.
+    #[error("clients are still reclaiming their opens; try again")]
+    Grace,
+    /// The holder is not known in that term, so it holds nothing.
+    #[error("the client's lease has ended")]
+    Expired,
+    /// `ENOLCK`
+    #[error("too many opens and locks")]
+    TooManyHolds,
+    /// `EROFS`
+    #[error("the share is read-only for this client")]
+    ReadOnly,
+    /// `ENODATA`
+    #[error("no such extended attribute")]
+    NoAttribute,
+    /// `E2BIG`
+    #[error("the extended attributes or the ACL would be too large")]
+    AttributeTooLarge,
+    /// `ENXIO`
+    #[error("nothing of that kind follows in the file")]
+    PastEnd,
     /// The shard is closed or has lost its disks. The client should send the same request again.
     #[error("the share is unavailable: {0}")]
     Unavailable(String),

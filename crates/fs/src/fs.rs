@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use weft_coordinator::record::Record;
+use serde::{Deserialize, Serialize};
 use weft_shard::{Answer, ITEM_BYTES_MAX, Intent, Shard, Transaction, View};
 
 use crate::error::{Error, Result};
+use crate::holds::Holds;
 use crate::inode::{Body, Directory, Inode, Stamp};
 use crate::layout::{self, OFFSET_END, Root, Space, Superblock, Totals};
-use crate::limits::{NAME_CHARGE_BYTES, STEP_ITEMS};
+use crate::limits::{NAME_CHARGE_BYTES, RECALL_PATIENCE, STEP_ITEMS};
 use crate::retry::{Remembered, Retries};
 use crate::setattr::Counting;
 use crate::{Attributes, ROOT, Request, RetryMemory};
@@ -29,10 +31,11 @@ pub struct Fs {
     /// Changed only inside a transaction, after its last step that can fail, so it mirrors the index.
     retries: Mutex<Retries>,
     pub(crate) counting: Counting,
+    pub(crate) holds: Holds,
 }
 
 /// What `df` shows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     /// The quota as far as the pool has room for it, or else the pool divided by the share's copies.
     pub total_bytes: u64,
@@ -64,6 +67,7 @@ impl Fs {
             quota_bytes: u64::MAX.into(),
             retries: Mutex::default(),
             counting: Counting::default(),
+            holds: Holds::default(),
         };
         let mut remembered = Vec::new();
         let loaded = fs.walk(Space::Retries, 0, |slot, item| {
@@ -79,6 +83,10 @@ impl Fs {
         }
         fs.retries = Retries::restore(remembered, fs.shard.world().monotonic(), memory).into();
         let fs = Arc::new(fs);
+        match fs.load_holds().await {
+            Err(Error::Io(error)) => tracing::warn!(shard = %fs.shard.id(), error, "some locks are forgotten"),
+            loaded => loaded?,
+        }
         fs.shard.world().spawn(Box::pin(sweep(Arc::downgrade(&fs))));
         Ok(fs)
     }
@@ -148,7 +156,7 @@ impl Fs {
         mut replay: impl FnMut(&mut View, u64) -> Result<T>,
     ) -> Result<T> {
         let (stamp, uptime) = (stamp(&self.shard), self.shard.world().monotonic());
-        let run = |txn: &mut Transaction| {
+        let mut run = |txn: &mut Transaction| {
             let Some(request) = request else { return Ok(apply(txn, stamp)?.1) };
             let mut retries = self.retries.lock();
             if let Some(result) = retries.result(request) {
@@ -159,7 +167,24 @@ impl Fs {
                 .remember(request, result, uptime, |slot, item| layout::put(txn, Space::Retries.key(0, slot), item))?;
             Ok(outcome)
         };
-        self.shard.change(intent, answer, run).await
+        let mut changed = None;
+        loop {
+            let outcome = self.shard.change(intent, answer, &mut run).await;
+            if !matches!(outcome, Err(Error::Delegated)) {
+                return outcome;
+            }
+            // The first refusal is followed by another attempt at once, so that no release can be missed.
+            if let Some(changed) = changed.replace(Box::pin(self.next_release()))
+                && !Box::pin(self.has_changed(changed, uptime + RECALL_PATIENCE)).await
+            {
+                return outcome;
+            }
+        }
+    }
+
+    /// Whether `request` has run, so that it would get its first result.
+    pub fn remembers(&self, request: Request) -> bool {
+        self.retries.lock().result(request).is_some()
     }
 
     /// Changes the totals within the quota. At most once per transaction, which does not see its own changes.

@@ -24,6 +24,10 @@ pub(crate) enum Space {
     Targets = 4,
     /// Object 0, by slot.
     Retries = 5,
+    /// Client machines, and their locks, reservations and delegations.
+    Holds = 8,
+    /// Files that are kept without a name. Object 0, by inode number, with empty items.
+    Orphans = 9,
 }
 
 /// One past the last offset of an object.

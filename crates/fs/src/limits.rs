@@ -33,3 +33,24 @@ pub(crate) const INODE_NUMBER_END: u64 = 1 << 56;
 pub(crate) const COUNT_STEP_BYTES: u64 = 16 << 20;
 /// Items that a long scan reads, or a sweep erases, under one hold of the shard's lock.
 pub(crate) const STEP_ITEMS: usize = 1024;
+
+/// Client machines with opens or locks in one share.
+pub const HOLDERS_MAX: usize = 16_384;
+/// Opens, locks and delegations in one share. They are all in memory, at about 200 bytes each.
+pub const HOLDS_MAX: usize = 1 << 20;
+/// Of one client there: what a process may have open where Linux's limit is raised for a server.
+pub const HOLDER_HOLDS_MAX: usize = 1 << 17;
+/// On one file. Each request for a lock or an open compares with all of them.
+pub const FILE_HOLDS_MAX: usize = 1 << 15;
+/// Of what a refused client learns of a lock's owner. Linux's names are shorter.
+pub const LOCK_LABEL_BYTES_MAX: usize = 128;
+/// How long a client whose lease is over keeps what is in nobody's way. It outlasts a reboot of its node.
+pub const COURTESY: Duration = Duration::from_secs(900);
+/// How long a request waits for delegations to come back before its client is told to try again. Linux takes milliseconds.
+pub(crate) const RECALL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a file whose delegation was recalled gets no new one.
+pub(crate) const CONTENTION_MEMORY: Duration = Duration::from_secs(30);
+/// Recalls that a holder is told of in one answer.
+pub(crate) const RECALLS_AT_ONCE: usize = 256;
+/// How often leases are looked at, and orphans that were closed are freed.
+pub(crate) const HOLDS_SWEEP_INTERVAL: Duration = Duration::from_secs(1);

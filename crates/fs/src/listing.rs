@@ -1,5 +1,6 @@
 //! Listing a directory. Whatever else changes meanwhile, a listing shows each entry that stays exactly once.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use weft_shard::View;
 
@@ -12,7 +13,7 @@ use crate::permission::{EXECUTE, READ};
 use crate::{Attributes, Caller, Fs, Kind};
 
 /// Which part of a listing is wanted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Page {
     /// Of the last entry seen, or 0 to start.
     pub cookie: u64,
@@ -22,7 +23,7 @@ pub struct Page {
     pub attributes: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listed {
     pub name: SmallVec<[u8; 32]>,
     pub inode: u64,
@@ -33,7 +34,7 @@ pub struct Listed {
     pub attributes: Option<Attributes>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listing {
     pub directory: Attributes,
     /// Empty without `end` if not even one fits.

@@ -1,5 +1,6 @@
 //! Looking up and adding names. An inode is made together with its first.
 
+use serde::{Deserialize, Serialize};
 use weft_shard::{Answer, Transaction, View};
 
 use crate::entry::Place;
@@ -12,7 +13,7 @@ use crate::permission::{GROUP_EXECUTE, MODE_BITS, NO_ID, SET_GID, SET_UID, WRITE
 use crate::{Attributes, Caller, Change, Device, Fs, Kind, NewAttributes, Request};
 
 /// What [`Fs::create`] does if the name is that of a regular file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CreateMode {
     /// Takes that file, and of the new attributes only the size.
     Unchecked,
@@ -22,7 +23,7 @@ pub enum CreateMode {
     Exclusive([u8; 8]),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Special {
     Block(Device),
     Character(Device),
@@ -30,13 +31,13 @@ pub enum Special {
     Fifo,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Found {
     pub attributes: Attributes,
     pub directory: Attributes,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Created {
     pub inode: u64,
     /// `None` only for a retry, if the inode is gone by now.
@@ -160,8 +161,11 @@ impl Fs {
             let mut inode = Inode::load(txn, inode)?;
             if inode.kind() == Kind::Directory {
                 return Err(Error::IsDirectory);
+            } else if inode.links == 0 {
+                return Err(Error::NotFound);
             }
             require_vacant(caller, place)?;
+            self.require_undelegated(inode.number)?;
             inode.count_link()?;
             inode.mark_changed(stamp);
             self.account(txn, |totals| totals.names += 1)?;

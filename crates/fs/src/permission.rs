@@ -1,5 +1,6 @@
 //! Who is asking, and the rules of the mode bits.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::error::{Error, Result};
@@ -28,7 +29,7 @@ pub struct Caller {
 }
 
 /// What the mode bits allow a caller. For a directory, `execute` is the right to look names up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Permissions {
     pub read: bool,
     pub write: bool,

@@ -1,6 +1,7 @@
 //! Removing and moving names.
 //!
-//! An inode goes with its last name, and no directory moves below itself. So every inode can be reached from the top.
+//! An inode goes with its last name, unless it is an open file, and no directory moves below itself. So every inode
+//! can be reached from the top or is listed as an orphan.
 
 use weft_shard::{Answer, Intent, Transaction, View};
 
@@ -100,6 +101,7 @@ impl Fs {
             return Err(Error::NotEmpty);
         }
         caller.require_unlink(&from.directory, &moved)?;
+        self.require_undelegated(moved.number)?;
         let (mut source, mut target) = (from.directory, to.directory);
         match to.inode {
             Some(victim) => self.unlink(txn, caller, &mut target, victim, is_directory, stamp)?,
@@ -143,15 +145,17 @@ impl Fs {
             (_, true) => return Err(Error::NotDirectory),
             (_, false) => victim.links <= 1,
         };
+        self.require_undelegated(victim.number)?;
+        let is_freed = is_last && !self.adopt_orphan(txn, &victim)?;
         directory.discount_entry(victim.kind());
         self.account(txn, |totals| {
             totals.names = totals.names.saturating_sub(1);
-            if is_last {
+            if is_freed {
                 totals.inodes = totals.inodes.saturating_sub(1);
                 totals.bytes = totals.bytes.saturating_sub(victim.body.used_bytes());
             }
         })?;
-        if is_last {
+        if is_freed {
             victim.erase(txn);
             return Ok(());
         }

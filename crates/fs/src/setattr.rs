@@ -100,6 +100,7 @@ impl Fs {
             return Ok(inode);
         }
         require_rights(caller, before, &new)?;
+        self.require_undelegated(before.number)?;
         if let Some(size_bytes) = new.size_bytes {
             let file = before.file()?;
             let kept_bytes = match kept_bytes {

@@ -177,7 +177,17 @@ impl Shard {
 
     /// Runs `read` on a consistent view. It runs again whenever it has missed a page, whatever it returned.
     pub async fn read<T, E: From<Error>>(&self, read: impl FnMut(&mut View<'_>) -> Result<T, E>) -> Result<T, E> {
-        self.view(true, read).await
+        self.view(true, false, read).await
+    }
+
+    /// Like [`Shard::read`], but it sees every change so far, and waits for those that it has seen.
+    pub async fn read_latest<T, E: From<Error>>(&self, read: impl FnMut(&mut View<'_>) -> Result<T, E>) -> Result<T, E> {
+        self.view(true, true, read).await
+    }
+
+    /// Whether a change could be made now without waiting for nodes or disks.
+    pub fn is_writable(&self) -> bool {
+        self.owner.room().is_writable
     }
 
     /// For the engine's own work, to which writes that were answered early need not be visible.
@@ -185,12 +195,13 @@ impl Shard {
         &self,
         read: impl FnMut(&mut View<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.view(false, read).await
+        self.view(false, false, read).await
     }
 
     async fn view<T, E: From<Error>>(
         &self,
         is_client: bool,
+        is_latest: bool,
         mut read: impl FnMut(&mut View<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         let mut pins = Pins::default();
@@ -200,7 +211,7 @@ impl Shard {
                 state.ensure_open()?;
                 state.operations += u64::from(is_client);
                 // Nobody has been told of the other pending changes, so this read may come before them.
-                let sees_pending = is_client && state.journal.pending().any(|batch| batch.has_early);
+                let sees_pending = is_latest || (is_client && state.journal.pending().any(|batch| batch.has_early));
                 let mut view = View::new(&state, sees_pending, Pager::new(self, &mut pins));
                 let result = read(&mut view);
                 if view.pager.has_missed() {

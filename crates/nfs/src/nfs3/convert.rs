@@ -91,8 +91,10 @@ pub fn status(error: Error) -> Status {
         Error::Quota => Status::DQuot,
         Error::Stale => Status::Stale,
         Error::Changed => Status::NotSync,
-        Error::Busy | Error::Unavailable(_) => Status::Jukebox,
-        Error::Io(_) => Status::Io,
+        Error::ReadOnly => Status::RoFs,
+        Error::Busy | Error::Delegated | Error::Grace | Error::Unavailable(_) => Status::Jukebox,
+        // The rest come from operations that this version does not have.
+        _ => Status::Io,
     }
 }
 
