@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Ace;
+
 pub(crate) const NANOS_PER_SECOND: u32 = 1_000_000_000;
 
 /// The order is stored in directory entries.
@@ -77,7 +79,7 @@ pub enum NewTime {
 }
 
 /// `None` leaves an attribute as it is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewAttributes {
     pub mode: Option<u32>,
     pub uid: Option<u32>,
@@ -85,4 +87,8 @@ pub struct NewAttributes {
     pub size_bytes: Option<u64>,
     pub atime: Option<NewTime>,
     pub mtime: Option<NewTime>,
+    /// Decides the nine permission bits, whatever `mode` says. A new inode that is given one inherits nothing.
+    pub acl: Option<Vec<Ace>>,
+    /// Taken from the mode of a new inode that has no ACL, given or inherited. Otherwise it is ignored.
+    pub umask: Option<u32>,
 }

@@ -4,11 +4,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weft_shard::{Answer, Chunks, Intent, Prepared, Transaction, View};
 
+use crate::acl::{EXECUTE, READ, WRITE};
 use crate::error::{Error, Result};
 use crate::inode::{Body, File, Inode, Stamp};
 use crate::layout::{self, Space};
 use crate::limits::{FILE_BYTES_MAX, INODE_NUMBER_END, IO_BYTES_MAX};
-use crate::permission::{EXECUTE, READ, WRITE};
+
 use crate::{Attributes, Caller, Change, Fs, Kind, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +40,9 @@ impl Fs {
     /// read a program to run it.
     pub async fn read(&self, caller: &Caller, inode: u64, offset: u64, count: u32) -> Result<Read> {
         let locate = |view: &mut View| {
-            let inode = Inode::load(view, inode)?;
-            let left_bytes = inode.file()?.size_bytes.saturating_sub(offset);
-            caller.require_as_if_open(&inode, READ | EXECUTE)?;
-            let count = left_bytes.min(count.into()).min(IO_BYTES_MAX as u64) as u32;
+            let (inode, count, end) = readable(view, caller, inode, offset, count)?;
             let located = (count > 0).then(|| view.locate(Space::Data.key(inode.number, offset), count)).transpose()?;
-            Ok((inode, count, u64::from(count) == left_bytes, located))
+            Ok((inode, count, end, located))
         };
         let (inode, count, end, located) = self.view(locate).await?;
         let chunks = match located {
@@ -64,6 +62,7 @@ impl Fs {
         mut bytes: Bytes,
         stability: Stability,
     ) -> Result<Written> {
+        caller.require_writable()?;
         bytes.truncate(IO_BYTES_MAX);
         let count = bytes.len() as u64;
         let end = offset.checked_add(count).filter(|&end| end <= FILE_BYTES_MAX).ok_or(Error::TooLarge)?;
@@ -75,7 +74,7 @@ impl Fs {
         let apply = |txn: &mut Transaction, stamp: Stamp| {
             let before = Inode::load(txn, inode)?;
             let file = before.file()?;
-            caller.require_as_if_open(&before, WRITE)?;
+            caller.require_as_if_open(txn, &before, WRITE)?;
             self.require_undelegated(inode)?;
             self.counting.require_idle(inode)?;
             let mut after = before;
@@ -133,6 +132,16 @@ impl Fs {
             Body::File(File { size_bytes, hole_bytes: size_bytes.saturating_sub(mapped_bytes), verifier: None });
         Ok(())
     }
+}
+
+/// The file if the caller may read it, how much of the range it has, and whether that reaches its end.
+#[inline]
+pub(crate) fn readable(view: &mut View, caller: &Caller, inode: u64, offset: u64, count: u32) -> Result<(Inode, u32, bool)> {
+    let inode = Inode::load(view, inode)?;
+    let left_bytes = inode.file()?.size_bytes.saturating_sub(offset);
+    caller.require_as_if_open(view, &inode, READ | EXECUTE)?;
+    let count = left_bytes.min(count.into()).min(IO_BYTES_MAX as u64) as u32;
+    Ok((inode, count, u64::from(count) == left_bytes))
 }
 
 /// The data in a range of a file, if its inode tells.

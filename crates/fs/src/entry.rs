@@ -6,12 +6,13 @@
 use serde::{Deserialize, Serialize};
 use weft_shard::{Transaction, View};
 
+use crate::acl::EXECUTE;
 use crate::error::{Error, Result};
 use crate::fold::hash_name;
 use crate::inode::{Body, Inode};
 use crate::layout::{self, Space};
 use crate::limits::{LINKS_MAX, NAME_BYTES_MAX};
-use crate::permission::EXECUTE;
+
 use crate::{Caller, Fs, Kind};
 
 /// So a directory holds at most this many names that differ only in case.
@@ -64,7 +65,7 @@ impl<'a> Place<'a> {
     pub fn find(view: &mut View, caller: &Caller, directory: u64, name: Name<'a>) -> Result<Self> {
         let directory = Inode::load(view, directory)?;
         let body = directory.directory()?;
-        caller.require(&directory, EXECUTE)?;
+        caller.require(view, &directory, EXECUTE)?;
         let (mut cookie, mut number) = (name.first_slot, None);
         match name.bytes {
             b"." => number = Some(directory.number),

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use weft_coordinator::record::Record;
 use serde::{Deserialize, Serialize};
+use weft_coordinator::record::Record;
 use weft_shard::{Answer, ITEM_BYTES_MAX, Intent, Shard, Transaction, View};
 
 use crate::error::{Error, Result};
@@ -87,7 +87,9 @@ impl Fs {
             Err(Error::Io(error)) => tracing::warn!(shard = %fs.shard.id(), error, "some locks are forgotten"),
             loaded => loaded?,
         }
-        fs.shard.world().spawn(Box::pin(sweep(Arc::downgrade(&fs))));
+        if !fs.shard.is_read_only() {
+            fs.shard.world().spawn(Box::pin(sweep(Arc::downgrade(&fs))));
+        }
         Ok(fs)
     }
 
@@ -103,6 +105,10 @@ impl Fs {
     /// A quota below the present use refuses only what would raise it.
     pub fn set_quota(&self, bytes: Option<u64>) {
         self.quota_bytes.store(bytes.unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+
+    pub(crate) fn quota_bytes(&self) -> u64 {
+        self.quota_bytes.load(Ordering::Relaxed)
     }
 
     /// Keeps the share's catalogue record with its data, so that the disks alone can tell what they hold.
@@ -129,7 +135,7 @@ impl Fs {
     pub async fn statfs(&self) -> Result<Usage> {
         let totals = self.view(Totals::load).await?;
         let (pool, used_bytes) = (self.shard.space(), totals.charged_bytes());
-        let quota_bytes = self.quota_bytes.load(Ordering::Relaxed);
+        let quota_bytes = self.quota_bytes();
         let free_bytes = pool.total_bytes.saturating_sub(pool.used_bytes).min(quota_bytes.saturating_sub(used_bytes));
         let total_bytes =
             if quota_bytes == u64::MAX { pool.total_bytes } else { quota_bytes.min(used_bytes + free_bytes) };
@@ -190,7 +196,7 @@ impl Fs {
     /// Changes the totals within the quota. At most once per transaction, which does not see its own changes.
     pub(crate) fn account(&self, txn: &mut Transaction, change: impl FnOnce(&mut Totals)) -> Result<Totals> {
         let mut totals = Totals::load(txn)?;
-        let allowed_bytes = totals.charged_bytes().max(self.quota_bytes.load(Ordering::Relaxed));
+        let allowed_bytes = totals.charged_bytes().max(self.quota_bytes());
         change(&mut totals);
         if totals.charged_bytes() > allowed_bytes {
             return Err(Error::Quota);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use weft_shard::{Key, Transaction, View};
 
 use crate::error::{Error, Result};
-use crate::layout::{self, Space};
+use crate::layout::{self, OFFSET_END, Space};
 use crate::limits::INODE_NUMBER_END;
 use crate::{Attributes, Change, Device, Kind, Time};
 
@@ -13,6 +13,9 @@ const EPOCH_SHIFT: u32 = 40;
 /// The size that a directory shows per entry, in whole blocks. Some programs size their buffers by it.
 const DIRECTORY_BYTES_PER_ENTRY: u64 = 32;
 const DIRECTORY_BLOCK_BYTES: u64 = 4096;
+const HAS_ACL: u32 = 1;
+/// The bits between are kept for DOS attributes and named streams.
+const XATTR_BYTES_SHIFT: u32 = 4;
 
 /// When an operation happens.
 #[derive(Clone, Copy)]
@@ -57,7 +60,7 @@ pub(crate) enum Body {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Inode {
     pub number: u64,
-    /// Will say which of ACL, DOS attributes, extended attributes and named streams the inode has. 0 in this format.
+    /// [`HAS_ACL`], and above [`XATTR_BYTES_SHIFT`] what its extended attributes are charged. Mostly 0.
     flags: u32,
     pub mode: u32,
     pub links: u32,
@@ -175,11 +178,39 @@ impl Inode {
     /// With all its contents.
     pub fn erase(&self, txn: &mut Transaction) {
         txn.erase(Self::key(self.number), 1);
+        if self.has_extras() {
+            txn.erase(Space::Extras.key(self.number, 0), OFFSET_END);
+        }
         match self.body {
             Body::File(file) if file.mapped_bytes() > 0 => txn.erase(Space::Data.key(self.number, 0), file.size_bytes),
             Body::Symlink { .. } => txn.erase(Space::Targets.key(0, self.number), 1),
             _ => {}
         }
+    }
+
+    pub fn has_extras(&self) -> bool {
+        self.flags != 0
+    }
+
+    pub fn has_acl(&self) -> bool {
+        self.flags & HAS_ACL != 0
+    }
+
+    pub fn note_acl(&mut self, has_acl: bool) {
+        self.flags = self.flags & !HAS_ACL | if has_acl { HAS_ACL } else { 0 };
+    }
+
+    pub fn xattr_bytes(&self) -> u64 {
+        (self.flags >> XATTR_BYTES_SHIFT).into()
+    }
+
+    pub fn note_xattr_bytes(&mut self, bytes: u64) {
+        self.flags = (self.flags % (1 << XATTR_BYTES_SHIFT)) | ((bytes as u32) << XATTR_BYTES_SHIFT);
+    }
+
+    /// Its part of the totals' bytes.
+    pub fn charged_bytes(&self) -> u64 {
+        self.body.used_bytes() + self.xattr_bytes()
     }
 
     /// Notes a change of attributes.

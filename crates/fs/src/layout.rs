@@ -9,7 +9,7 @@ use weft_shard::{Key, Transaction, View};
 use crate::error::{Error, Result};
 use crate::limits::NAME_CHARGE_BYTES;
 
-/// The first part of a key. 6 is kept for an inode's ACL and its DOS and extended attributes, 7 for named streams.
+/// The first part of a key. 7 is kept for named streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Space {
     /// Object 0, with the offsets in [`Root`].
@@ -24,6 +24,8 @@ pub(crate) enum Space {
     Targets = 4,
     /// Object 0, by slot.
     Retries = 5,
+    /// By inode: its ACL and its extended attributes.
+    Extras = 6,
     /// Client machines, and their locks, reservations and delegations.
     Holds = 8,
     /// Files that are kept without a name. Object 0, by inode number, with empty items.
@@ -32,6 +34,10 @@ pub(crate) enum Space {
 
 /// One past the last offset of an object.
 pub(crate) const OFFSET_END: u64 = 1 << 63;
+/// Where an inode's extras lie. The offsets after the ACL's are kept for DOS attributes.
+pub(crate) const ACL_OFFSET: u64 = 0;
+pub(crate) const XATTR_HEADS_OFFSET: u64 = 1 << 8;
+pub(crate) const XATTR_VALUES_OFFSET: u64 = 1 << 16;
 
 impl Space {
     pub fn key(self, object: u64, offset: u64) -> Key {
@@ -68,7 +74,7 @@ pub(crate) struct Totals {
     pub last_inode: u64,
     pub inodes: u64,
     pub names: u64,
-    /// File data without its holes, and the targets of symbolic links.
+    /// File data without its holes, the targets of symbolic links, and what extended attributes are charged.
     pub bytes: u64,
 }
 

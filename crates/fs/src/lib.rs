@@ -3,10 +3,12 @@
 //! An [`Fs`] keeps one file system in one shard, and each of its operations is one transaction there. It behaves as
 //! Linux's NFS server does on ext4. A [`Share`] gives it a name and decides who may reach it.
 
+mod acl;
 mod affected;
 mod attributes;
 mod check;
 mod data;
+mod direct;
 mod entry;
 mod error;
 mod fold;
@@ -24,10 +26,14 @@ mod retry;
 mod routes;
 mod setattr;
 mod share;
+mod sparse;
+mod xattr;
 
+pub use acl::{Ace, Who};
 pub use affected::Affected;
 pub use attributes::{Attributes, Change, Device, Kind, NewAttributes, NewTime, Time};
 pub use data::{Read, Stability, Written};
+pub use direct::{Directions, Inquiry};
 pub use error::Error;
 pub use fs::{Fs, Usage};
 pub use handle::Handle;
@@ -39,6 +45,7 @@ pub use permission::{Caller, NOBODY, Permissions};
 pub use retry::{Request, RetryMemory};
 pub use routes::Routes;
 pub use share::{Known, Refusal, Settings, Share, Shares};
+pub use xattr::XattrMode;
 
 /// The inode number of every share's top directory.
 pub const ROOT: u64 = 1;

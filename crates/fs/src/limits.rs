@@ -19,6 +19,20 @@ pub const DEPTH_MAX: usize = 2048;
 pub const PAGE_ENTRIES_MAX: usize = 512;
 /// What each name adds to a share's use, so that a quota also bounds empty files and hard links.
 pub const NAME_CHARGE_BYTES: u64 = 512;
+/// Entries of an ACL that is set. Each check of a file that has one reads them all.
+pub const ACES_MAX: usize = 128;
+/// Of an extended attribute's value, as on Linux.
+pub const XATTR_BYTES_MAX: usize = 64 << 10;
+/// Of its name: Linux's 255 without `user.`.
+pub const XATTR_NAME_BYTES_MAX: usize = 250;
+/// On one inode. However long their names are, they fit the 64 KiB that Linux can list.
+pub const XATTRS_MAX: usize = 256;
+/// What each adds to a share's use besides its name and value, so that a quota also bounds empty ones.
+pub const XATTR_CHARGE_BYTES: u64 = 32;
+/// What all of one inode may be charged. They lie in the index, where they compete with names for memory.
+pub const FILE_XATTR_BYTES_MAX: u64 = 1 << 20;
+/// Of one copy, so that it is answered long before its client gives up.
+pub const COPY_BYTES_MAX: u64 = 64 << 20;
 /// Requests that a share remembers. One whose reply was lost must outlast all that its client sends until the retry,
 /// perhaps on other connections, so at full speed this count and not the lifetime ends its protection.
 pub const RETRIES_MAX: usize = 65_536;
@@ -31,6 +45,10 @@ pub const RETRY_LIFETIME: Duration = Duration::from_secs(600);
 pub(crate) const INODE_NUMBER_END: u64 = 1 << 56;
 /// The range of a sparse file that is counted under one hold of the shard's lock: 4,096 pointers of 4 KiB.
 pub(crate) const COUNT_STEP_BYTES: u64 = 16 << 20;
+/// What a copy holds in memory at a time.
+pub(crate) const COPY_STEP_BYTES: u64 = 1 << 20;
+/// The runs of data and the holes that one copy takes on, however short they are.
+pub(crate) const COPY_STEPS_MAX: usize = 4096;
 /// Items that a long scan reads, or a sweep erases, under one hold of the shard's lock.
 pub(crate) const STEP_ITEMS: usize = 1024;
 

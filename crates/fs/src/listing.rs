@@ -4,12 +4,13 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use weft_shard::View;
 
+use crate::acl::{EXECUTE, READ};
 use crate::entry::Entry;
 use crate::error::Result;
 use crate::inode::Inode;
 use crate::layout::{self, OFFSET_END, Space};
 use crate::limits::PAGE_ENTRIES_MAX;
-use crate::permission::{EXECUTE, READ};
+
 use crate::{Attributes, Caller, Fs, Kind};
 
 /// Which part of a listing is wanted.
@@ -52,7 +53,7 @@ impl Fs {
 fn list(view: &mut View, caller: &Caller, directory: u64, page: Page) -> Result<Listing> {
     let inode = Inode::load(view, directory)?;
     let parent = inode.directory()?.parent;
-    caller.require(&inode, READ)?;
+    caller.require(view, &inode, READ)?;
     let (mut entries, mut bytes, mut end) = (Vec::new(), 0, true);
     let mut add = |cookie, Entry { inode, kind, name }: Entry| {
         bytes += page.bytes_per_entry + name.len().next_multiple_of(4);
@@ -71,7 +72,7 @@ fn list(view: &mut View, caller: &Caller, directory: u64, page: Page) -> Result<
         let from = Space::Entries.key(directory, page.cookie + 1);
         layout::scan(view, from, OFFSET_END, |cookie, item| Ok(add(cookie, layout::decode(item)?)))?;
     }
-    if page.attributes && caller.require(&inode, EXECUTE).is_ok() {
+    if page.attributes && caller.may(view, &inode, EXECUTE)? {
         for entry in &mut entries {
             // Going on lets the shard load all missing pages at once, and keeps damage from hiding the names.
             entry.attributes = Inode::find(view, entry.inode).ok().flatten().map(|inode| inode.attributes());

@@ -3,13 +3,14 @@
 use serde::{Deserialize, Serialize};
 use weft_shard::{Answer, Transaction, View};
 
+use crate::acl;
 use crate::entry::Place;
 use crate::error::{Error, Result};
 use crate::fs::ADD_METADATA;
 use crate::inode::{Body, Directory, File, Inode, Stamp};
 use crate::layout::Space;
 use crate::limits::{FILE_BYTES_MAX, SYMLINK_BYTES_MAX};
-use crate::permission::{GROUP_EXECUTE, MODE_BITS, NO_ID, SET_GID, SET_UID, WRITE};
+use crate::permission::{GROUP_EXECUTE, MODE_BITS, NO_ID, SET_GID, SET_UID};
 use crate::{Attributes, Caller, Change, Device, Fs, Kind, NewAttributes, Request};
 
 /// What [`Fs::create`] does if the name is that of a regular file.
@@ -164,7 +165,7 @@ impl Fs {
             } else if inode.links == 0 {
                 return Err(Error::NotFound);
             }
-            require_vacant(caller, place)?;
+            require_vacant(txn, caller, place, inode.kind())?;
             self.require_undelegated(inode.number)?;
             inode.count_link()?;
             inode.mark_changed(stamp);
@@ -184,6 +185,7 @@ impl Fs {
         name: &[u8],
         choose: impl Fn(&mut Transaction, &Place, Stamp) -> Result<Inode>,
     ) -> Result<Created> {
+        caller.require_writable()?;
         let name = self.name(name)?;
         let apply = |txn: &mut Transaction, stamp| {
             let place = Place::find(txn, caller, directory, name)?;
@@ -207,7 +209,7 @@ impl Fs {
         self.change(request, (ADD_METADATA, Answer::WhenDurable), apply, replay).await
     }
 
-    /// Stores a new inode. Only root chooses its owner and group; without a mode it is private.
+    /// Stores a new inode. Only root chooses its owner and group.
     fn make(
         &self,
         txn: &mut Transaction,
@@ -217,7 +219,7 @@ impl Fs {
         new: &NewAttributes,
         stamp: Stamp,
     ) -> Result<Inode> {
-        require_vacant(caller, place)?;
+        require_vacant(txn, caller, place, body.kind())?;
         if matches!(body, Body::Block(_) | Body::Character(_)) && !caller.is_root() {
             return Err(Error::NotPermitted);
         }
@@ -225,11 +227,11 @@ impl Fs {
         let chosen = |id: Option<u32>| id.filter(|&id| id != NO_ID && caller.is_root());
         let uid = chosen(new.uid).unwrap_or(caller.uid);
         let gid = chosen(new.gid).unwrap_or(if inherited != 0 { place.directory.gid } else { caller.gid });
-        let mode = match (body.kind(), new.mode.map(|mode| mode & MODE_BITS)) {
-            (Kind::Symlink, _) => 0o777,
-            (Kind::Directory, mode) => mode.unwrap_or(0o700) & !(SET_UID | SET_GID) | inherited,
-            (_, Some(mode)) if mode & GROUP_EXECUTE != 0 && !caller.acts_in_group(gid) => mode & !SET_GID,
-            (_, mode) => mode.unwrap_or(0o600),
+        let (mode, acl) = acl::initial(txn, &place.directory, body.kind(), new)?;
+        let mode = match (body.kind(), mode & MODE_BITS) {
+            (Kind::Directory, mode) => mode & !(SET_UID | SET_GID) | inherited,
+            (_, mode) if mode & GROUP_EXECUTE != 0 && !caller.acts_in_group(gid) => mode & !SET_GID,
+            (_, mode) => mode,
         };
         let totals = self.account(txn, |totals| {
             totals.last_inode += 1;
@@ -238,12 +240,15 @@ impl Fs {
             totals.bytes += body.used_bytes();
         })?;
         let mut inode = Inode::new(totals.last_inode, body, uid, gid, mode, stamp);
+        if let Some(acl) = acl {
+            inode.set_acl(txn, &acl)?;
+        }
         inode.set_times(new)?;
         inode.store(txn)?;
         Ok(inode)
     }
 }
 
-fn require_vacant(caller: &Caller, place: &Place) -> Result<()> {
-    if place.inode.is_some() { Err(Error::Exists) } else { caller.require(&place.directory, WRITE) }
+fn require_vacant(view: &mut View, caller: &Caller, place: &Place, kind: Kind) -> Result<()> {
+    if place.inode.is_some() { Err(Error::Exists) } else { caller.require_add(view, &place.directory, kind) }
 }

@@ -5,11 +5,12 @@
 
 use weft_shard::{Answer, Intent, Transaction, View};
 
+use crate::acl::WRITE;
 use crate::entry::{Name, Place};
 use crate::error::{Error, Result};
 use crate::inode::{Body, Inode, Stamp};
 use crate::limits::DEPTH_MAX;
-use crate::permission::WRITE;
+
 use crate::{Caller, Change, Fs, Kind, ROOT, Request};
 
 /// Renames too work on a full pool, since that is how an NFS client deletes a file that is open.
@@ -45,6 +46,7 @@ impl Fs {
         name: &[u8],
         of_directory: bool,
     ) -> Result<Change> {
+        caller.require_writable()?;
         let name = self.name(name)?;
         if name.is_dots() {
             return Err(Error::AccessDenied);
@@ -69,6 +71,7 @@ impl Fs {
         from: (u64, &[u8]),
         to: (u64, &[u8]),
     ) -> Result<(Change, Change)> {
+        caller.require_writable()?;
         let (from, to) = ((from.0, self.name(from.1)?), (to.0, self.name(to.1)?));
         if from.1.is_dots() || to.1.is_dots() {
             return Err(Error::NotPermitted);
@@ -100,18 +103,18 @@ impl Fs {
         {
             return Err(Error::NotEmpty);
         }
-        caller.require_unlink(&from.directory, &moved)?;
+        caller.require_unlink(txn, &from.directory, &moved)?;
+        caller.require_add(txn, &to.directory, moved.kind())?;
         self.require_undelegated(moved.number)?;
         let (mut source, mut target) = (from.directory, to.directory);
-        match to.inode {
-            Some(victim) => self.unlink(txn, caller, &mut target, victim, is_directory, stamp)?,
-            None => caller.require(&target, WRITE)?,
+        if let Some(victim) = to.inode {
+            self.unlink(txn, caller, &mut target, victim, is_directory, stamp)?;
         }
         if crosses {
             if let Body::Directory(directory) = &mut moved.body {
                 directory.parent = target.number;
                 // Its ".." changes.
-                caller.require(&moved, WRITE)?;
+                caller.require(txn, &moved, WRITE)?;
             }
             target.count_entry(moved.kind())?;
             source.discount_entry(moved.kind());
@@ -137,7 +140,7 @@ impl Fs {
         must_be_directory: bool,
         stamp: Stamp,
     ) -> Result<()> {
-        caller.require_unlink(directory, &victim)?;
+        caller.require_unlink(txn, directory, &victim)?;
         let is_last = match (victim.body, must_be_directory) {
             (Body::Directory(_), false) => return Err(Error::IsDirectory),
             (Body::Directory(contents), true) if contents.entries > 0 => return Err(Error::NotEmpty),
@@ -152,7 +155,7 @@ impl Fs {
             totals.names = totals.names.saturating_sub(1);
             if is_freed {
                 totals.inodes = totals.inodes.saturating_sub(1);
-                totals.bytes = totals.bytes.saturating_sub(victim.body.used_bytes());
+                totals.bytes = totals.bytes.saturating_sub(victim.charged_bytes());
             }
         })?;
         if is_freed {

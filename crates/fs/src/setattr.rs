@@ -1,16 +1,18 @@
-//! `chmod`, `chown`, `utimes` and `truncate`, which may come together and then happen together.
+//! `chmod`, `chown`, `utimes`, `truncate` and a new ACL, which may come together and then happen together.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use weft_shard::{Answer, Intent, Transaction, View};
 
+use crate::acl::{self, WRITE, WRITE_ACL, WRITE_ATTRIBUTES, WRITE_OWNER};
 use crate::attributes::NANOS_PER_SECOND;
 use crate::data::{known_between, mapped_between};
 use crate::error::{Error, Result};
+use crate::fs::ADD_METADATA;
 use crate::inode::{Body, File, Inode, Stamp};
 use crate::layout::Space;
 use crate::limits::{COUNT_STEP_BYTES, FILE_BYTES_MAX};
-use crate::permission::{MODE_BITS, NO_ID, SET_GID, WRITE};
+use crate::permission::{MODE_BITS, NO_ID, SET_GID, SET_UID};
 use crate::{Caller, Change, Fs, Kind, NewAttributes, NewTime, Request, Time};
 
 /// Cutting a large sparse file in the middle needs to know how much data stays, which is too much index to read under
@@ -22,7 +24,7 @@ pub(crate) struct Counting {
     inode: AtomicU64,
 }
 
-struct Turn<'a> {
+pub(crate) struct Turn<'a> {
     inode: &'a AtomicU64,
     _held: tokio::sync::MutexGuard<'a, ()>,
 }
@@ -34,7 +36,7 @@ impl Drop for Turn<'_> {
 }
 
 impl Counting {
-    async fn begin(&self, inode: u64) -> Turn<'_> {
+    pub async fn begin(&self, inode: u64) -> Turn<'_> {
         let held = self.turn.lock().await;
         self.inode.store(inode, Ordering::Relaxed);
         Turn { inode: &self.inode, _held: held }
@@ -59,6 +61,9 @@ impl Fs {
         new: &NewAttributes,
         guard: Option<Time>,
     ) -> Result<Change> {
+        caller.require_writable()?;
+        // Truncation makes room, and but for an ACL the rest takes none that lasts.
+        let intent = if new.acl.is_some() { ADD_METADATA } else { Intent::Release };
         let attempt = |kept_bytes: Option<u64>| {
             let apply = move |txn: &mut Transaction, stamp: Stamp| {
                 let before = Inode::load(txn, inode)?;
@@ -67,8 +72,7 @@ impl Fs {
                 }
                 Ok((0, self.update(txn, caller, &before, new, kept_bytes, stamp)?.since(&before)))
             };
-            // Truncation makes room, and the rest takes none that lasts.
-            self.change(request, (Intent::Release, Answer::WhenDurable), apply, |view, _| Change::current(view, inode))
+            self.change(request, (intent, Answer::WhenDurable), apply, |view, _| Change::current(view, inode))
         };
         match (attempt(None).await, new.size_bytes) {
             (Err(Error::Busy), Some(size_bytes)) => {
@@ -94,12 +98,19 @@ impl Fs {
             mode: new.mode.filter(|_| before.kind() != Kind::Symlink),
             uid: new.uid.filter(|&uid| uid != NO_ID),
             gid: new.gid.filter(|&gid| gid != NO_ID),
+            acl: new
+                .acl
+                .as_ref()
+                .filter(|_| before.kind() != Kind::Symlink)
+                .map(|acl| acl::accept(acl, before.kind()))
+                .transpose()?,
+            umask: None,
             ..*new
         };
         if new == NewAttributes::default() {
             return Ok(inode);
         }
-        require_rights(caller, before, &new)?;
+        require_rights(txn, caller, before, &new)?;
         self.require_undelegated(before.number)?;
         if let Some(size_bytes) = new.size_bytes {
             let file = before.file()?;
@@ -117,8 +128,19 @@ impl Fs {
             inode.mark_changed(stamp);
         }
         let gid = new.gid.unwrap_or(inode.gid);
-        if let Some(mode) = new.mode {
-            inode.mode = mode & if caller.acts_in_group(gid) { MODE_BITS } else { MODE_BITS & !SET_GID };
+        if new.mode.is_some() || new.acl.is_some() {
+            let mut lost = if caller.acts_in_group(gid) { 0 } else { SET_GID };
+            // The right to change permissions is not a right to have programs run as their owner.
+            if !caller.acts_as_owner(before) {
+                lost |= if before.kind() == Kind::Directory { SET_UID } else { SET_UID | SET_GID };
+            }
+            inode.mode = new.mode.unwrap_or(inode.mode) & MODE_BITS & !lost;
+        }
+        if let Some(acl) = &new.acl {
+            inode.set_acl(txn, acl)?;
+        } else if let Some(mode) = new.mode.filter(|_| before.has_acl()) {
+            let acl = acl::with_mode(&before.acl(txn)?, mode);
+            inode.set_acl(txn, &acl)?;
         }
         if (new.uid.is_some() || new.gid.is_some()) && inode.kind() != Kind::Directory {
             caller.drop_privileges(&mut inode);
@@ -193,7 +215,7 @@ impl Side {
     }
 }
 
-fn require_rights(caller: &Caller, inode: &Inode, new: &NewAttributes) -> Result<()> {
+fn require_rights(view: &mut View, caller: &Caller, inode: &Inode, new: &NewAttributes) -> Result<()> {
     if let Some(size_bytes) = new.size_bytes {
         inode.file()?;
         if size_bytes > FILE_BYTES_MAX {
@@ -202,13 +224,23 @@ fn require_rights(caller: &Caller, inode: &Inode, new: &NewAttributes) -> Result
     }
     let times = [new.atime, new.mtime];
     let chooses_time = times.iter().any(|time| matches!(time, Some(NewTime::At(_))));
-    if new.size_bytes.is_some() || (times.contains(&Some(NewTime::Now)) && !chooses_time) {
-        caller.require_as_if_open(inode, WRITE)?;
+    if new.size_bytes.is_some() {
+        caller.require_as_if_open(view, inode, WRITE)?;
+    } else if times.contains(&Some(NewTime::Now)) && !chooses_time {
+        caller.require_as_if_open(view, inode, WRITE | WRITE_ATTRIBUTES)?;
     }
-    let needs_owner = chooses_time || new.mode.is_some() || new.uid.is_some() || new.gid.is_some();
-    let gives_away = new.uid.is_some_and(|uid| uid != inode.uid && !caller.is_root())
+    let changes_permissions = new.mode.is_some() || new.acl.is_some();
+    let changes_owners = new.uid.is_some() || new.gid.is_some();
+    for (is_needed, right) in
+        [(chooses_time, WRITE_ATTRIBUTES), (changes_permissions, WRITE_ACL), (changes_owners, WRITE_OWNER)]
+    {
+        if is_needed && !caller.acts_as_owner(inode) && !caller.may(view, inode, right)? {
+            return Err(Error::NotPermitted);
+        }
+    }
+    let gives_away = new.uid.is_some_and(|uid| uid != inode.uid && uid != caller.uid && !caller.is_root())
         || new.gid.is_some_and(|gid| gid != inode.gid && !caller.acts_in_group(gid));
-    if gives_away || (needs_owner && !caller.acts_as_owner(inode)) { Err(Error::NotPermitted) } else { Ok(()) }
+    if gives_away { Err(Error::NotPermitted) } else { Ok(()) }
 }
 
 impl Inode {

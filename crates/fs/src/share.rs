@@ -1,7 +1,7 @@
 //! A file system with a name, the one check of who may reach it, and the node's list of them.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +9,12 @@ use ipnet::IpNet;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Error, Fs, Handle};
+use crate::{Caller, Error, Fs, Handle, NOBODY};
 
+const LOOPBACK: [IpNet; 2] = [
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8),
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::LOCALHOST), 128),
+];
 /// Only root may send from a port below this.
 const RESERVED_PORT_END: u16 = 1024;
 /// A share logs each kind of refusal at most this often, so that a client cannot flood the log.
@@ -20,8 +24,15 @@ const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Settings {
     /// The networks that clients may come from. While it is empty, only loopback.
     pub allow: Vec<IpNet>,
-    /// Treats root as nobody.
+    /// More networks, whose clients change nothing. For an address in both lists the narrower network counts.
+    pub read_only: Vec<IpNet>,
+    /// Treats root as anonymous.
     pub root_squash: bool,
+    /// Treats everyone so.
+    pub squash_all: bool,
+    /// Who a squashed caller is, or one without credentials.
+    pub anonymous_uid: u32,
+    pub anonymous_gid: u32,
     /// Takes only requests from a port below 1024, since any user could claim any identity from the others.
     pub reserved_port: bool,
     pub quota_bytes: Option<u64>,
@@ -29,14 +40,33 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { allow: Vec::new(), root_squash: true, reserved_port: true, quota_bytes: None }
+        Self {
+            allow: Vec::new(),
+            read_only: Vec::new(),
+            root_squash: true,
+            squash_all: false,
+            anonymous_uid: NOBODY,
+            anonymous_gid: NOBODY,
+            reserved_port: true,
+            quota_bytes: None,
+        }
     }
 }
 
 impl Settings {
+    /// Whether it is admitted, if only to read.
     pub fn allows(&self, address: IpAddr) -> bool {
+        self.is_read_only(address).is_some()
+    }
+
+    /// `None` if it is not admitted. A network that is in both lists is read-only.
+    fn is_read_only(&self, address: IpAddr) -> Option<bool> {
         let address = address.to_canonical();
-        if self.allow.is_empty() { address.is_loopback() } else { self.allow.iter().any(|net| net.contains(&address)) }
+        let narrowest =
+            |networks: &[IpNet]| networks.iter().filter(|net| net.contains(&address)).map(IpNet::prefix_len).max();
+        let (writing, reading) =
+            (narrowest(if self.allow.is_empty() { &LOOPBACK } else { &self.allow }), narrowest(&self.read_only));
+        writing.or(reading).map(|_| reading >= writing)
     }
 }
 
@@ -80,13 +110,14 @@ impl Share {
     /// The check for every request. Turns the identity that it claims into the one that it acts as, or logs the refusal.
     pub fn admit(&self, peer: SocketAddr, caller: &mut Caller) -> Result<(), Refusal> {
         let settings = self.settings.read();
-        let refusal = if !settings.allows(peer.ip()) {
-            Refusal::Address(peer.ip().to_canonical().into())
-        } else if settings.reserved_port && peer.port() >= RESERVED_PORT_END {
-            Refusal::Port
-        } else {
-            caller.squash(settings.root_squash);
-            return Ok(());
+        let refusal = match settings.is_read_only(peer.ip()) {
+            None => Refusal::Address(peer.ip().to_canonical().into()),
+            Some(_) if settings.reserved_port && peer.port() >= RESERVED_PORT_END => Refusal::Port,
+            Some(is_read_only) => {
+                caller.squash(&settings);
+                caller.is_read_only = is_read_only;
+                return Ok(());
+            }
         };
         drop(settings);
         let now = self.fs.shard().world().monotonic();

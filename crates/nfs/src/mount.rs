@@ -106,7 +106,8 @@ impl Mounts {
         let exported = |share: Known| {
             // An empty list would mean everyone.
             let allow = share.settings.allow;
-            let groups = if allow.is_empty() { vec![text("localhost")] } else { allow.iter().map(text).collect() };
+            let mut groups = if allow.is_empty() { vec![text("localhost")] } else { allow.iter().map(text).collect() };
+            groups.extend(share.settings.read_only.iter().map(text));
             Exported { path: text(format_args!("/{}", share.name)), groups: List(groups) }
         };
         let mut bytes = 0;

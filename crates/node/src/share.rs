@@ -64,8 +64,17 @@ pub struct ShareChange {
     /// Replaces the list. An empty one admits only loopback.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow: Option<Vec<IpNet>>,
+    /// Replaces the list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read_only: Option<Vec<IpNet>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub root_squash: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub squash_all: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub anonymous_uid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub anonymous_gid: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved_port: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
@@ -138,16 +147,24 @@ impl ShareRecord {
 
     pub fn changed(mut self, change: ShareChange) -> Result<Self, Error> {
         let settings = &mut self.settings;
-        if let Some(networks) = change.allow {
-            settings.allow = networks.iter().map(canonical).collect();
-            settings.allow.sort();
-            settings.allow.dedup();
+        for (list, networks) in [(&mut settings.allow, change.allow), (&mut settings.read_only, change.read_only)] {
+            if let Some(networks) = networks {
+                *list = networks.iter().map(canonical).collect();
+                list.sort();
+                list.dedup();
+            }
         }
-        if settings.allow.len() > ALLOWED_NETWORKS_MAX {
+        if settings.allow.len() + settings.read_only.len() > ALLOWED_NETWORKS_MAX {
             return Err(Error::Invalid(format!(
                 "a share admits at most {ALLOWED_NETWORKS_MAX} networks; use wider ones"
             )));
         }
+        if [change.anonymous_uid, change.anonymous_gid].contains(&Some(u32::MAX)) {
+            return Err(Error::Invalid(format!("an anonymous id is 0 to {}", u32::MAX - 1)));
+        }
+        settings.anonymous_uid = change.anonymous_uid.unwrap_or(settings.anonymous_uid);
+        settings.anonymous_gid = change.anonymous_gid.unwrap_or(settings.anonymous_gid);
+        settings.squash_all = change.squash_all.unwrap_or(settings.squash_all);
         settings.root_squash = change.root_squash.unwrap_or(settings.root_squash);
         settings.reserved_port = change.reserved_port.unwrap_or(settings.reserved_port);
         settings.quota_bytes = change.quota_bytes.map_or(settings.quota_bytes, |quota| quota.map(u64::from));

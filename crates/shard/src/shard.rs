@@ -190,6 +190,11 @@ impl Shard {
         self.owner.room().is_writable
     }
 
+    /// Whether it is open only to be checked, so that any change would stop it.
+    pub fn is_read_only(&self) -> bool {
+        self.resources.fabric.is_read_only()
+    }
+
     /// For the engine's own work, to which writes that were answered early need not be visible.
     pub(crate) async fn read_durable<T>(
         &self,

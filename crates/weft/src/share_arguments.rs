@@ -49,12 +49,27 @@ pub struct ShareSettings {
     /// A network or address that clients may come from, or loopback, as at first. Can be repeated; replaces the list
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     allow: Option<Vec<Allowed>>,
+    /// Like --allow, for clients that may only read; or none, as at first. Can be repeated; replaces the list
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = readers)]
+    read_only: Option<Vec<Readers>>,
     /// Let a client's root act as root
     #[arg(long)]
     no_root_squash: bool,
-    /// Treat a client's root as nobody, as at first
+    /// Treat a client's root as the anonymous user, as at first
     #[arg(long, conflicts_with = "no_root_squash")]
     root_squash: bool,
+    /// Treat every user as the anonymous user
+    #[arg(long)]
+    squash_all: bool,
+    /// Let users act as themselves, as at first
+    #[arg(long, conflicts_with = "squash_all")]
+    no_squash_all: bool,
+    /// The anonymous user's number; 65534 at first
+    #[arg(long, value_name = "UID", value_parser = id, allow_hyphen_values = true)]
+    anonymous_uid: Option<u32>,
+    /// The number of that user's group; 65534 at first
+    #[arg(long, value_name = "GID", value_parser = id, allow_hyphen_values = true)]
+    anonymous_gid: Option<u32>,
     /// Take requests from any port, so that every user of an admitted machine can claim any identity
     #[arg(long)]
     any_port: bool,
@@ -73,6 +88,7 @@ pub struct ShareSettings {
 
 // Behind these names, clap does not take the inner `Option` for an optional value.
 type Allowed = Option<IpNet>;
+type Readers = Vec<IpNet>;
 type Quota = Option<NonZeroU64>;
 type Copies = Option<u8>;
 
@@ -82,12 +98,16 @@ impl ShareSettings {
             let mut networks: Vec<_> = allowed.iter().flatten().copied().collect();
             // An empty list means loopback; any other has to name it.
             if allowed.contains(&None) && !networks.is_empty() {
-                networks.extend(["127.0.0.0/8", "::1/128"].map(|network| network.parse::<IpNet>().expect("valid")));
+                networks.extend(loopback());
             }
             networks
         });
         ShareChange {
             allow,
+            read_only: self.read_only.as_ref().map(|readers| readers.concat()),
+            squash_all: (self.squash_all || self.no_squash_all).then_some(self.squash_all),
+            anonymous_uid: self.anonymous_uid,
+            anonymous_gid: self.anonymous_gid,
             root_squash: (self.root_squash || self.no_root_squash).then_some(self.root_squash),
             reserved_port: (self.reserved_port || self.any_port).then_some(self.reserved_port),
             quota_bytes: self.quota,
@@ -112,6 +132,19 @@ fn network(text: &str) -> Result<Allowed> {
         });
         network.context("give a network like 192.168.1.0/24 or fd00::/64, one IP address, or loopback")
     })
+}
+
+fn loopback() -> Vec<IpNet> {
+    ["127.0.0.0/8", "::1/128"].map(|network| network.parse().expect("valid")).into()
+}
+
+fn readers(text: &str) -> Result<Readers> {
+    let networks = unless(&["none"], text, |text| Ok(network(text)?.map_or_else(loopback, |network| vec![network])));
+    Ok(networks?.unwrap_or_default())
+}
+
+fn id(text: &str) -> Result<u32> {
+    text.trim().parse().ok().context("give a number, as id -u or id -g prints it on a client")
 }
 
 fn quota(text: &str) -> Result<Quota> {

@@ -25,6 +25,7 @@ use crate::error::{Error, Result};
 pub use locks::{Conflict, Lock, Range};
 pub use opens::{Open, Sharing};
 use table::{Edit, Table, What};
+pub(crate) use table::{Hold, Record};
 
 /// A client machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -209,7 +209,8 @@ impl Table {
     }
 
     fn additions<'a>(&self, holder: Holder, edit: &'a Edit) -> impl Iterator<Item = (u64, Hold)> + use<'a> {
-        let hold = move |what: &What| Hold { holder: holder.id, term: holder.term, inode: edit.inode, what: what.clone() };
+        let hold =
+            move |what: &What| Hold { holder: holder.id, term: holder.term, inode: edit.inode, what: what.clone() };
         (self.last_serial + 1..).zip(edit.add.iter().map(hold))
     }
 

@@ -40,7 +40,7 @@ impl Fs {
     }
 
     pub(super) fn tend_holds(self: &Arc<Self>) {
-        if !self.holds.is_tended.swap(true, Relaxed) {
+        if !self.shard().is_read_only() && !self.holds.is_tended.swap(true, Relaxed) {
             self.shard().world().spawn(Box::pin(tend(Arc::downgrade(self))));
         }
     }
@@ -78,9 +78,8 @@ impl Fs {
 
     async fn sweep_holds(&self) -> Result<()> {
         let now = self.uptime();
-        let gone = |table: &Table| {
-            table.tenants.iter().filter(|(_, tenant)| tenant.is_gone(now)).map(|(&id, _)| id).collect()
-        };
+        let gone =
+            |table: &Table| table.tenants.iter().filter(|(_, tenant)| tenant.is_gone(now)).map(|(&id, _)| id).collect();
         self.evict(gone).await?;
         if self.holds.table.lock().next_revocation(now).is_some() {
             self.edit_holds(|table, txn| table.revoke(txn, now)).await?;
@@ -113,7 +112,7 @@ impl Fs {
             let inode = inode?;
             inode.erase(txn);
             txn.erase(Space::Orphans.key(0, inode.number), 1);
-            (inodes, bytes) = (inodes + 1, bytes + inode.body.used_bytes());
+            (inodes, bytes) = (inodes + 1, bytes + inode.charged_bytes());
         }
         self.account(txn, |totals| {
             totals.inodes = totals.inodes.saturating_sub(inodes);

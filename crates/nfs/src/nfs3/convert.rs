@@ -12,31 +12,40 @@ pub fn handle(share: &Share, inode: u64) -> Handle {
     Handle::new(&share.handle(inode).encode()).expect("a handle is half as long as the protocol allows")
 }
 
+pub fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::File => FileType::Regular,
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Block => FileType::Block,
+        Kind::Character => FileType::Character,
+        Kind::Socket => FileType::Socket,
+        Kind::Fifo => FileType::Fifo,
+    }
+}
+
+/// `within` is any handle of the same file system.
+pub fn attributes(within: fs::Handle, of: &fs::Attributes) -> Attributes {
+    Attributes {
+        file_type: file_type(of.kind),
+        mode: of.mode,
+        links: of.links,
+        uid: of.uid,
+        gid: of.gid,
+        size: of.size_bytes,
+        used: of.used_bytes,
+        device: Device { major: of.device.major, minor: of.device.minor },
+        fsid: within.share,
+        fileid: of.inode,
+        atime: of.atime.into(),
+        mtime: of.mtime.into(),
+        ctime: of.ctime.into(),
+    }
+}
+
 impl Target<'_> {
     pub fn attributes(&self, of: &fs::Attributes) -> Attributes {
-        Attributes {
-            file_type: match of.kind {
-                Kind::File => FileType::Regular,
-                Kind::Directory => FileType::Directory,
-                Kind::Symlink => FileType::Symlink,
-                Kind::Block => FileType::Block,
-                Kind::Character => FileType::Character,
-                Kind::Socket => FileType::Socket,
-                Kind::Fifo => FileType::Fifo,
-            },
-            mode: of.mode,
-            links: of.links,
-            uid: of.uid,
-            gid: of.gid,
-            size: of.size_bytes,
-            used: of.used_bytes,
-            device: Device { major: of.device.major, minor: of.device.minor },
-            fsid: self.share.id,
-            fileid: of.inode,
-            atime: of.atime.into(),
-            mtime: of.mtime.into(),
-            ctime: of.ctime.into(),
-        }
+        attributes(self.share.handle(self.inode), of)
     }
 
     pub fn wcc(&self, Change { before, after }: &Change) -> Wcc {
@@ -71,7 +80,16 @@ pub fn new_attributes(new: &NewAttributes) -> Outcome<fs::NewAttributes> {
         SetTime::ClientTime(_) => Err(Status::Inval),
     };
     let NewAttributes { mode, uid, gid, size, atime, mtime } = *new;
-    Ok(fs::NewAttributes { mode, uid, gid, size_bytes: size, atime: time(atime)?, mtime: time(mtime)? })
+    Ok(fs::NewAttributes {
+        mode,
+        uid,
+        gid,
+        size_bytes: size,
+        atime: time(atime)?,
+        mtime: time(mtime)?,
+        acl: None,
+        umask: None,
+    })
 }
 
 pub fn status(error: Error) -> Status {

@@ -1,6 +1,8 @@
 //! Damage that checksums cannot see is made by changing keys behind the file system's back.
 
-use weft_fs::ROOT;
+use std::time::Duration;
+
+use weft_fs::{Ace, Holder, Lock, ROOT, Range, Tenure, Who, XattrMode};
 use weft_shard::{Answer, Intent, Key, Prepared, Transaction};
 
 use crate::*;
@@ -10,7 +12,14 @@ const ENTRIES: u8 = 2;
 const DATA: u8 = 3;
 const TARGETS: u8 = 4;
 const RETRIES: u8 = 5;
+const EXTRAS: u8 = 6;
+const HOLDS: u8 = 8;
+const ORPHANS: u8 = 9;
+const ACL: u64 = 0;
+const HEAD: u64 = 1 << 8;
+const VALUE: u64 = 1 << 16;
 /// The share holds `/outer/inner/file` and `/link`.
+/// The file has an ACL, an attribute and a lock, and `outer` an attribute.
 const OUTER: u64 = 2;
 const INNER: u64 = 3;
 const FILE: u64 = 4;
@@ -25,6 +34,15 @@ fn assert_found(problem: &str, damage: impl Fn(&mut Transaction, [Key; 2]) -> Ou
         root.directory(OUTER, "inner", 0o755).await?;
         root.put(root.file(INNER, "file", 0o644).await?, 0, b"data").await?;
         root.symlink(&root.caller, None, ROOT, b"link", b"target", &mode(0)).await?;
+        let acl = vec![Ace { allows: true, flags: 0, mask: 1, who: Who::Everyone }];
+        root.set(FILE, NewAttributes { acl: Some(acl), ..NewAttributes::default() }).await?;
+        for inode in [FILE, OUTER] {
+            root.set_xattr(&root.caller, None, inode, b"name", b"value", XattrMode::Create).await?;
+        }
+        let holder = Holder { id: 7, term: 1 };
+        root.fs.enter(holder, Tenure { boot: 1, lease: None }, false).await?;
+        let lock = Lock { owner: 1, range: Range::ALL, is_exclusive: true, label: Default::default(), process: 1 };
+        root.lock(holder, FILE, &lock, Duration::ZERO).await?;
         let key = async |directory, inode| {
             let entries = root.readdir(&root.caller, directory, WHOLE).await.unwrap().entries;
             Key::new(ENTRIES, directory, entries.iter().find(|entry| entry.inode == inode).unwrap().cookie)
@@ -97,4 +115,27 @@ fn the_checker_finds_wrong_contents_and_totals() {
         assert_found(problem, |txn, _| copy(txn, Key::new(INODES, 0, LINK), Key::new(INODES, 0, 9)));
     }
     assert_found("malformed", |txn, _| txn.put(Key::new(INODES, 0, FILE), &[0xff]));
+}
+
+#[test]
+fn the_checker_finds_wrong_acls_and_attributes() {
+    let of_file = |offset| Key::new(EXTRAS, FILE, offset);
+    assert_found("inode 4 has lost its ACL", |txn, _| erase(txn, of_file(ACL)));
+    assert_found("inode 4 has a mode that its ACL", |txn, _| txn.put(of_file(ACL), &[0]));
+    assert_found("inode 2 has an ACL that is not", |txn, _| copy(txn, of_file(ACL), Key::new(EXTRAS, OUTER, ACL)));
+    assert_found("inode 3 is missing or has no ACL", |txn, _| copy(txn, of_file(ACL), Key::new(EXTRAS, INNER, ACL)));
+    assert_found("inode 99 is missing or has no ACL", |txn, _| copy(txn, of_file(HEAD), Key::new(EXTRAS, 99, HEAD)));
+    assert_found("inode 4 miscounts its attributes", |txn, _| erase(txn, of_file(HEAD)));
+    assert_found("inode 4 has an attribute twice", |txn, _| copy(txn, of_file(HEAD), of_file(HEAD + 1)));
+    assert_found("inode 4 has lost the value", |txn, _| erase(txn, of_file(VALUE)));
+    assert_found("inode 4 has a value that fits no", |txn, _| txn.put(of_file(VALUE), b"longer"));
+}
+
+#[test]
+fn the_checker_finds_wrong_holds_and_orphans() {
+    let holder = Key::new(HOLDS, 0, 1);
+    assert_found("inode 4 is held by an unknown client", |txn, _| erase(txn, holder));
+    assert_found("is listed twice", |txn, _| copy(txn, holder, Key::new(HOLDS, 0, 9)));
+    assert_found("inode 4 is an orphan with a name", |txn, _| txn.put(Key::new(ORPHANS, 0, FILE), b""));
+    assert_found("inode 99 is listed as an orphan", |txn, _| txn.put(Key::new(ORPHANS, 0, 99), b""));
 }

@@ -1,10 +1,16 @@
 //! What a file system does, call by call, on the simulated machine.
 
+mod acls;
 mod checker;
 mod data;
+mod holds;
+mod locks;
 mod names;
 mod permissions;
 mod restarts;
+mod sharing;
+mod sparse;
+mod xattrs;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -12,7 +18,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::Bytes;
 use weft_fabric::Access;
-use weft_fs::{Attributes, Caller, CreateMode, Error, Fs, NewAttributes, Page, Stability};
+use weft_fs::{Attributes, Caller, CreateMode, Error, Fs, NewAttributes, Page, Request, Stability};
 use weft_sim::{Machine, Setup, SimWorld};
 
 const WHOLE: Page = Page { cookie: 0, bytes_max: usize::MAX, bytes_per_entry: 0, attributes: true };
@@ -37,6 +43,10 @@ fn mode(mode: u32) -> NewAttributes {
 
 fn size(bytes: u64) -> NewAttributes {
     NewAttributes { size_bytes: Some(bytes), ..NewAttributes::default() }
+}
+
+fn request(hash: u64) -> Option<Request> {
+    Some(Request { client: 1, hash })
 }
 
 impl User {

@@ -91,7 +91,7 @@ fn privileges_go_with_the_contents_or_the_owner() {
             (&alice, 0o6777, owner(None, Some(1)), 0o777),
         ] {
             alice.set(file, mode(before)).await?;
-            assert_eq!(who.set(file, change).await?.mode, after, "{before:o} {change:?}");
+            assert_eq!(who.set(file, change.clone()).await?.mode, after, "{before:o} {change:?}");
         }
         Ok(())
     });
@@ -116,7 +116,7 @@ fn only_root_gives_away_and_only_the_owner_sets_modes_and_times() {
             (&bob, at(NewTime::Now), Error::AccessDenied),
             (&alice, at(NewTime::At(Time { seconds: 0, nanos: 1_000_000_000 })), Error::Invalid),
         ] {
-            assert_eq!(who.set(file, change).await, Err(error), "{change:?}");
+            assert_eq!(who.set(file, change.clone()).await, Err(error), "{change:?}");
         }
         assert_eq!(bob.set(file, owner(Some(u32::MAX), None)).await?, before);
         let after =
@@ -143,7 +143,7 @@ fn a_share_admits_only_whom_its_settings_name() {
         assert_eq!(admit("127.0.0.1:1024"), Err(Refusal::Port));
         assert_eq!(admit("[::ffff:10.0.0.9]:700"), Err(Refusal::Address("10.0.0.9/32".parse()?)));
         let allow = vec!["10.0.0.0/24".parse()?];
-        share.set_settings(Settings { allow, root_squash: false, reserved_port: false, quota_bytes: None });
+        share.set_settings(Settings { allow, root_squash: false, reserved_port: false, ..Settings::default() });
         assert_eq!(admit("[::ffff:10.0.0.9]:5000"), Ok((0, 0)));
         assert!(admit("10.0.1.9:700").is_err() && admit("127.0.0.1:700").is_err());
 

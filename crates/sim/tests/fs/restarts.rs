@@ -1,10 +1,6 @@
-use weft_fs::{RETRY_LIFETIME, ROOT, Request};
+use weft_fs::{RETRY_LIFETIME, ROOT};
 
 use crate::*;
-
-fn request(hash: u64) -> Option<Request> {
-    Some(Request { client: 1, hash })
-}
 
 #[test]
 fn a_late_retry_changes_nothing_also_after_a_power_loss() {

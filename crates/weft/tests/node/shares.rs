@@ -65,6 +65,12 @@ fn a_wrong_request_is_told_its_remedy_and_changes_nothing() {
         ("create s --allow 10.0.0.0/33", "192.168.1.0/24"),
         ("create s --allow example", "192.168.1.0/24"),
         (&format!("create s --allow {}", networks.join(",")), "at most 128"),
+        (&format!("create s --allow 10.1.0.0/16 --read-only {}", networks[1..].join(",")), "at most 128"),
+        ("create s --read-only example", "192.168.1.0/24"),
+        ("create s --anonymous-uid nobody", "give a number"),
+        ("create s --anonymous-gid -2", "give a number"),
+        ("create s --anonymous-uid 4294967295", "0 to 4294967294"),
+        ("set default --squash-all --no-squash-all", "cannot be used with"),
         ("set default", "nothing to change"),
         ("set default --any-port --reserved-port", "cannot be used with"),
         ("set absent --any-port", "no share named absent"),
@@ -122,4 +128,34 @@ fn settings_hold_at_once_and_a_deleted_shares_handles_stay_stale() {
         assert!(successor.list(&successor.root()).await.unwrap().is_empty());
         assert!(matches!(client.getattr(&client.root()).await, Err(Error::Status(Status::Stale))));
     });
+}
+
+#[test]
+fn read_only_networks_and_squashing_hold_at_once_and_outlive_a_crash() {
+    let rig = Rig::new();
+    let node = rig.serve("");
+    let options = |share: &Value| -> Value {
+        ["read_only", "squash_all", "anonymous_uid", "anonymous_gid"].map(|field| share[field].clone()).into()
+    };
+    assert_eq!(options(&rig.json("share show default")), json!([[], false, 65_534, 65_534]));
+    run(async {
+        let (client, content) = (rig.mount("default").await, noise(1, 100));
+        rig.succeeds("share set default --squash-all --anonymous-uid 4321 --anonymous-gid ' 99'");
+        let file = store(&client, "first", &content).await.unwrap();
+        assert_eq!(client.getattr(&file).await.map(|file| (file.uid, file.gid)).unwrap(), (4321, 99));
+
+        let shown = rig.succeeds("share set default --allow 10.0.0.0/8 --read-only '10.1.2.3/16, Loopback'");
+        assert!(shown.contains("read-only: 10.1.0.0/16") && shown.contains("all act as user 4321"), "{shown}");
+        assert!(load(&client, &file).await.unwrap() == content);
+        assert!(matches!(store(&client, "second", &content).await, Err(Error::Status(Status::RoFs))));
+        assert!(matches!(client.remove(&client.root(), "first").await, Err(Error::Status(Status::RoFs))));
+        rig.succeeds("share set default --allow 127.0.0.1");
+        client.remove(&client.root(), "first").await.unwrap();
+    });
+    drop(node);
+
+    let _node = rig.serve("");
+    let readers = ["10.1.0.0/16", "127.0.0.0/8", "::1/128"];
+    assert_eq!(options(&rig.json("share show default")), json!([readers, true, 4321, 99]));
+    assert_eq!(options(&rig.json("share set default --read-only None --no-squash-all")), json!([[], false, 4321, 99]));
 }

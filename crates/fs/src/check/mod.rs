@@ -1,5 +1,8 @@
 //! The offline check of a whole file system. It keeps 8 bytes per name and 24 per directory in memory.
 
+mod extras;
+mod holds;
+
 use std::ops::Range;
 
 use weft_shard::View;
@@ -31,7 +34,7 @@ fn reference(inode: u64, kind: Kind) -> u64 {
 }
 
 impl Fs {
-    /// What is wrong with the names, inodes and totals of a file system that nobody is changing.
+    /// What is wrong with the names, inodes, holds and totals of a file system that nobody is changing.
     pub async fn check(&self) -> Vec<String> {
         let mut checker = Checker {
             fs: self,
@@ -50,8 +53,14 @@ impl Fs {
 
 impl Checker<'_> {
     fn require(&mut self, holds: bool, inode: u64, problem: &str) {
-        if !holds && self.problems.len() < PROBLEMS_MAX {
-            self.problems.push(format!("inode {inode} {problem}"));
+        if !holds {
+            self.report(format!("inode {inode} {problem}"));
+        }
+    }
+
+    fn report(&mut self, problem: String) {
+        if self.problems.len() < PROBLEMS_MAX {
+            self.problems.push(problem);
         }
     }
 
@@ -67,12 +76,10 @@ impl Checker<'_> {
         self.references.sort_unstable();
         self.parents.sort_unstable();
         self.check_reachability();
-        let list = |number, _: &[u8]| {
-            self.orphans.push(number);
-            Ok(())
-        };
-        self.fs.walk(Space::Orphans, 0, list).await?;
+        self.list_orphans().await?;
         self.check_inodes(totals.last_inode).await?;
+        self.check_stray_extras().await?;
+        self.check_holds().await?;
         let counted = Totals { last_inode: totals.last_inode, ..self.counted };
         if counted != totals {
             self.problems.push(format!("the share records {totals:?}, but holds {counted:?}"));
@@ -157,6 +164,9 @@ impl Checker<'_> {
                     next_data = self.next_object(Space::Data, inode.number + 1).await?;
                 }
                 self.check_body(inode, mapped_bytes).await?;
+                if inode.has_extras() {
+                    self.check_extras(inode).await?;
+                }
                 next = inode.number + 1;
             }
             if inodes.len() < STEP_ITEMS {
@@ -208,7 +218,7 @@ impl Checker<'_> {
     async fn check_body(&mut self, inode: &Inode, mapped_bytes: u64) -> Result<()> {
         let number = inode.number;
         self.counted.inodes += 1;
-        self.counted.bytes = self.counted.bytes.saturating_add(inode.body.used_bytes());
+        self.counted.bytes = self.counted.bytes.saturating_add(inode.charged_bytes());
         match inode.body {
             Body::File(file) => self.require(file.mapped_bytes() == mapped_bytes, number, "miscounts its data"),
             Body::Directory(directory) => {
