@@ -11,9 +11,11 @@ use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
-use weft_node::{DiskInfo, Drain, NewDisk, NodeInfo, Part, ShareChange, ShareInfo, ShareName};
+use weft_node::{
+    AddressInfo, DiskInfo, Drain, FloatingAddress, NewDisk, NodeInfo, Part, ShareChange, ShareInfo, ShareName,
+};
 
-use crate::{CHANGE_TIMEOUT, Failure, Home, PREFIX, READ_TIMEOUT, Status, socket};
+use crate::{CHANGE_TIMEOUT, Failure, Home, NewAddresses, PREFIX, READ_TIMEOUT, Status, socket};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -94,6 +96,18 @@ impl Client {
 
     pub async fn remove(&self, part: &Part, is_forced: bool) -> Result<(), ClientError> {
         self.ask(Method::DELETE, &path_of(part, if is_forced { "?force" } else { "" }), ()).await
+    }
+
+    pub async fn addresses(&self) -> Result<Vec<AddressInfo>, ClientError> {
+        self.ask(Method::GET, "addresses", ()).await
+    }
+
+    pub async fn add_addresses(&self, addresses: Vec<FloatingAddress>) -> Result<Vec<AddressInfo>, ClientError> {
+        self.ask(Method::POST, "addresses", NewAddresses { addresses }).await
+    }
+
+    pub async fn remove_address(&self, address: FloatingAddress) -> Result<(), ClientError> {
+        self.ask(Method::DELETE, &format!("addresses/{}", address.ip()), ()).await
     }
 
     pub async fn start_scrub(&self) -> Result<(), ClientError> {

@@ -19,7 +19,7 @@ pub use server::Api;
 
 const PREFIX: &str = "/api/v1";
 
-/// The largest request is a share with its longest list of networks: 6 KiB.
+/// The largest request has all floating addresses: 12 KiB.
 const BODY_BYTES_MAX: usize = 64 << 10;
 const HEADER_BYTES_MAX: usize = 16 << 10;
 /// For each listener, so that a flood on the port cannot shut the owner out of the socket. More connections wait.
@@ -46,6 +46,12 @@ pub struct Status {
 #[serde(deny_unknown_fields)]
 struct Home {
     node: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewAddresses {
+    addresses: Vec<weft_node::FloatingAddress>,
 }
 
 /// The body of every answer with a status of 400 or more.

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use weft_node::{Drain, Error, NewDisk, Node, Part, ShareChange, ShareInfo, ShareName, TOKEN_NAME};
 
 use crate::token::Token;
-use crate::{BODY_BYTES_MAX, Failure, Home, PREFIX, REQUEST_TIMEOUT, Status};
+use crate::{BODY_BYTES_MAX, Failure, Home, NewAddresses, PREFIX, REQUEST_TIMEOUT, Status};
 
 type Shared = State<Arc<Node>>;
 
@@ -32,6 +32,8 @@ pub fn router(
         .route("/nodes", get(async |State(node): Shared| Json(node.nodes().await)))
         .route("/nodes/{id}/disks", post(add_disk))
         .route("/disks", get(async |State(node): Shared| Json(node.disks().await)))
+        .route("/addresses", get(async |State(node): Shared| Json(node.addresses().await)).post(add_addresses))
+        .route("/addresses/{address}", routing::delete(remove_address))
         .route("/scrub", post(scrub))
         .merge(leaving("/nodes", Part::Node))
         .merge(leaving("/disks", Part::Disk));
@@ -87,6 +89,15 @@ async fn move_share(State(node): Shared, Name(name): Name, request: Request) -> 
 async fn add_disk(State(node): Shared, Id(id): Id, request: Request) -> Result<Response, Refusal> {
     let disk: NewDisk = body(request, "a disk").await?;
     Ok((StatusCode::CREATED, Json(node.add_disk(id, disk.try_into()?).await?)).into_response())
+}
+
+async fn add_addresses(State(node): Shared, request: Request) -> Result<Response, Refusal> {
+    let NewAddresses { addresses } = body(request, "a list of addresses").await?;
+    Ok((StatusCode::CREATED, Json(node.add_addresses(addresses).await?)).into_response())
+}
+
+async fn remove_address(State(node): Shared, Id(address): Id) -> Result<StatusCode, Refusal> {
+    done(node.remove_address(address.parse()?).await)
 }
 
 async fn scrub(State(node): Shared) -> Result<StatusCode, Refusal> {

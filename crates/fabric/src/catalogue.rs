@@ -21,6 +21,8 @@ pub(crate) const OWNER_PREFIX: &str = "owner/";
 pub(crate) const COPIES_PREFIX: &str = "copies/";
 pub(crate) const CHECKPOINT_PREFIX: &str = "checkpoint/";
 pub const EXTENT_PREFIX: &str = "extent/";
+/// For the few small keys of the layers above that belong to no shard. Every disk has a copy, for a recovery.
+pub const KEPT_PREFIX: &str = "kept/";
 
 pub(crate) fn node_key(node: NodeId) -> String {
     format!("{NODE_PREFIX}{node}")

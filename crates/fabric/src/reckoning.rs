@@ -35,6 +35,7 @@ pub(crate) fn reckon(scans: &[(Scan, Vec<Sighting>)]) -> (Keys, BTreeMap<ShardId
     let roster = Roster::newest(scans.iter().filter_map(|(scan, _)| scan.roster.as_ref())).cloned().unwrap_or_default();
     let removed = roster.disks.iter().filter(|disk| disk.duty == Duty::Removed);
     let mut keys: BTreeMap<_, _> = removed.map(|disk| (disk_key(disk.id), disk.encode())).collect();
+    keys.extend(roster.kept.clone());
     let (mut files, mut nodes) = (BTreeMap::<ExtentId, Vec<_>>::new(), BTreeMap::new());
     for (Scan { record, .. }, sightings) in scans {
         let duty = roster.disks.iter().find(|disk| disk.id == record.id).map_or(Duty::Serving, |disk| disk.duty);

@@ -10,12 +10,12 @@ use weft_coordinator::Revision;
 use weft_coordinator::record::Record;
 use weft_disk::{Buffer, Disk};
 
-use crate::catalogue::{DiskRecord, Duty, NodeRecord};
+use crate::catalogue::{DiskRecord, Duty, KEPT_PREFIX, NodeRecord};
 use crate::fabric::Shared;
 use crate::label::{self, DiskLabel};
 use crate::member::Member;
 use crate::store::Store;
-use crate::{DiskId, DiskState, checksum};
+use crate::{DiskId, DiskState, Keys, checksum};
 
 pub(crate) const ROSTER_NAME: &str = "roster";
 /// Some hundred thousand disks. A longer file is not Weft's.
@@ -28,6 +28,8 @@ pub(crate) struct Roster {
     /// Without those that are gone and held nothing. Removed ones stay, so that their replicas are not trusted.
     pub disks: Vec<DiskRecord>,
     pub nodes: Vec<NodeRecord>,
+    /// The keys under [`KEPT_PREFIX`].
+    pub kept: Keys,
 }
 
 impl Record for Roster {
@@ -86,10 +88,11 @@ impl Store {
             time: (cluster.incarnation, revision),
             disks: shared.pool.map().members.values().filter(is_listed).map(|it| (*it.record).clone()).collect(),
             nodes: shared.pool.look(|facts| facts.nodes.values().map(|node| node.record.clone()).collect()),
+            kept: shared.mirror.list(KEPT_PREFIX).into_iter().map(|entry| (entry.key, entry.value)).collect(),
         };
-        if (&roster.disks, &roster.nodes) != (&noted.disks, &noted.nodes) {
+        if (&roster.disks, &roster.nodes, &roster.kept) != (&noted.disks, &noted.nodes, &noted.kept) {
             match roster.write(&*self.disk).await {
-                Ok(()) => (noted.disks, noted.nodes) = (roster.disks, roster.nodes),
+                Ok(()) => (noted.disks, noted.nodes, noted.kept) = (roster.disks, roster.nodes, roster.kept),
                 // A full disk must still be able to delete.
                 Err(error) if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {}
                 Err(error) => return Err(error),

@@ -33,6 +33,12 @@ pub(crate) struct Succession {
     isolated_since: Option<Duration>,
 }
 
+impl Succession {
+    fn is_isolated(&self, now: Duration) -> bool {
+        self.isolated_since.is_some_and(|since| now >= since + ISOLATION_PATIENCE)
+    }
+}
+
 impl Fabric {
     /// The node that owns the shard or is about to, whether it is up or not.
     pub fn holder(&self, shard: ShardId) -> Option<NodeId> {
@@ -43,8 +49,20 @@ impl Fabric {
         self.shared.owner_record(shard).map_or(0, |(record, _)| record.epoch.into())
     }
 
+    /// Whether this node has had no calls with its peers for so long that it should give its work to them.
+    pub fn is_isolated(&self) -> bool {
+        self.succession.lock().is_isolated(self.shared.world.monotonic())
+    }
+
+    /// Whether this node may judge that another, whose lease has ended, is not about to come back.
+    pub fn may_take_over(&self) -> bool {
+        !self.is_clustered() || (self.shared.session_age() >= SESSION_AGE_FOR_TAKEOVER && !self.is_isolated())
+    }
+
     /// To be called at each change and a few times a second, with every shard and the node that it is tied to, if any.
-    pub fn tasks(&self, homes: &BTreeMap<ShardId, Option<NodeId>>) -> BTreeMap<ShardId, Task> {
+    /// The shards of each group are spread evenly by themselves.
+    pub fn tasks(&self, groups: &[BTreeMap<ShardId, Option<NodeId>>]) -> BTreeMap<ShardId, Task> {
+        let homes: BTreeMap<_, _> = groups.iter().flatten().map(|(&shard, &home)| (shard, home)).collect();
         let (shared, this, now) = (&self.shared, self.shared.node, self.shared.world.monotonic());
         if !self.is_clustered() {
             return homes.keys().map(|&shard| (shard, Task::Own)).collect();
@@ -63,7 +81,7 @@ impl Fabric {
         let peers = || live.iter().filter(|&(&node, _)| node != this);
         let is_cut_off = peers().count() >= 2 && peers().all(|(_, &(_, is_reached))| !is_reached);
         succession.isolated_since = is_cut_off.then(|| succession.isolated_since.unwrap_or(now));
-        let is_isolated = succession.isolated_since.is_some_and(|since| now >= since + ISOLATION_PATIENCE);
+        let is_isolated = succession.is_isolated(now);
 
         let holders: BTreeMap<_, _> = homes.keys().map(|&shard| (shard, self.holder(shard))).collect();
         let live_holder =
@@ -81,9 +99,10 @@ impl Fabric {
             None => false,
         };
         let is_reached = |node: &NodeId| *node == this || is_isolated || live.get(node).is_some_and(|it| it.1);
+        let mut wanted = BTreeMap::new();
+        for homes in groups {
         let mut counts: BTreeMap<_, usize> =
             live.keys().filter(|it| is_willing(it) && is_reached(it)).map(|&it| (it, 0)).collect();
-        let mut wanted = BTreeMap::new();
         for (shard, home) in homes {
             let stays = live_holder(shard).filter(|it| is_willing(it) || (*it == this && !live.contains_key(it)));
             if let Some(node) = home.filter(|home| counts.contains_key(home)).or(stays) {
@@ -107,6 +126,7 @@ impl Fabric {
                 }
                 counts.entry(node).and_modify(|count| *count += 1);
             }
+        }
         }
 
         // etcd before 3.4.31 and 3.5.13 can end a lease early, when a leader that was frozen wakes up.

@@ -55,9 +55,7 @@ impl Sockets {
         let mut sockets = Self { port, ..Self::default() };
         let wanted = if addresses.is_empty() { &loopback } else { addresses };
         for address in wanted.iter().map(IpAddr::to_canonical) {
-            // A wildcard takes in the other addresses of its family, and `::` takes in IPv4 too.
-            let is_covered = |by: &IpAddr| by.is_unspecified() && *by != address && (by.is_ipv6() || address.is_ipv4());
-            if wanted.iter().any(is_covered) || sockets.addresses.contains(&address) {
+            if wanted.iter().any(|&other| covers(other, address)) || sockets.addresses.contains(&address) {
                 continue;
             }
             let address = SocketAddr::new(address, sockets.port);
@@ -117,6 +115,11 @@ impl Sockets {
     pub fn service(&self) -> Service {
         Service { port: Some(self.port), addresses: self.addresses.clone(), note: None }
     }
+}
+
+/// A wildcard takes in the other addresses of its family, and `::` takes in IPv4 too.
+pub(crate) fn covers(listener: IpAddr, address: IpAddr) -> bool {
+    listener.is_unspecified() && listener != address && (listener.is_ipv6() || address.is_ipv4())
 }
 
 impl fmt::Display for BindError {

@@ -1,7 +1,7 @@
 //! The listeners for NFS, MOUNT and the portmapper, and the spreading of their connections over the cores.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -12,7 +12,8 @@ use weft_nfs::{Limits, PORTMAP_PORT, Port, Registration, RegistrationError, Rpcb
 use weft_runtime::Core;
 
 use crate::cluster::Cluster;
-use crate::listen::{BindError, Cores};
+use crate::floating::Connections;
+use crate::listen::{BindError, Cores, covers};
 use crate::{Catalogue, Error, Options, Service, Sockets};
 
 pub struct NfsSockets {
@@ -40,10 +41,67 @@ impl NfsSockets {
 pub struct Nfs {
     pub service: Service,
     pub portmap: Service,
-    server: Arc<Server>,
-    cores: Cores,
+    pub listeners: Listeners,
     listening: Mutex<JoinSet<()>>,
     registrations: Mutex<Vec<Registration>>,
+}
+
+/// What it takes to serve on one more address.
+#[derive(Clone)]
+pub struct Listeners {
+    pub connections: Arc<Connections>,
+    server: Arc<Server>,
+    cores: Cores,
+    nfs: Service,
+    /// Only if the node is its own portmapper.
+    portmap: Option<Service>,
+}
+
+impl Listeners {
+    /// Listens on the calling core until the set is dropped, unless a wildcard listener does already.
+    pub fn listen_on(&self, address: IpAddr) -> Result<JoinSet<()>, Error> {
+        let mut listening = JoinSet::new();
+        let bind = |Service { port, addresses, .. }: &Service| {
+            let port = port.filter(|_| !addresses.iter().any(|&wildcard| covers(wildcard, address)));
+            let bound = port.map_or(Ok(Sockets::default()), |port| Sockets::try_bind(&[address], port, true));
+            bound.map_err(|error| Error::Taken(error.to_string()))
+        };
+        self.listen(bind(&self.nfs)?, self.portmap.as_ref().map(bind).transpose()?, &mut listening)?;
+        Ok(listening)
+    }
+
+    fn listen(&self, nfs: Sockets, portmap: Option<Sockets>, listening: &mut JoinSet<()>) -> Result<(), Error> {
+        let role =
+            |own: SocketAddr| Port::Portmap { nfs: SocketAddr::new(own.ip(), self.nfs.port.unwrap_or_default()) };
+        self.spawn(nfs, |_| Port::Nfs, listening).map_err(Error::cannot("listen for NFS"))?;
+        self.spawn(portmap.unwrap_or_default(), role, listening).map_err(Error::cannot("listen for the portmapper"))
+    }
+
+    fn spawn(
+        &self,
+        sockets: Sockets,
+        role: impl Fn(SocketAddr) -> Port,
+        listening: &mut JoinSet<()>,
+    ) -> io::Result<()> {
+        for listener in sockets.tcp {
+            let role = role(listener.local_addr()?);
+            let (server, connections) = (self.server.clone(), self.connections.clone());
+            listening.spawn_local(self.cores.clone().spread(TcpListener::from_std(listener)?, move |stream| {
+                let (server, connections) = (server.clone(), connections.clone());
+                async move { connections.serve(stream, |stream| server.serve_connection(stream, role)).await }
+            }));
+        }
+        for socket in sockets.udp {
+            let (server, address) = (self.server.clone(), socket.local_addr()?);
+            let role = role(address);
+            listening.spawn_local(async move {
+                if let Err(error) = server.serve_datagrams(socket, role).await {
+                    tracing::error!("UDP on {address} is no longer served: {error}");
+                }
+            });
+        }
+        Ok(())
+    }
 }
 
 impl Nfs {
@@ -55,38 +113,42 @@ impl Nfs {
         memory_bytes: u64,
         cores: &[Core],
     ) -> Result<Self, Error> {
-        let port = sockets.nfs.port;
-        let mut nfs = Self {
-            service: sockets.nfs.service(),
-            portmap: Service::off("--portmap-port is off"),
-            server: Server::new(catalogue.shares.clone(), Limits::for_memory(memory_bytes)),
+        let (port, service) = (sockets.nfs.port, sockets.nfs.service());
+        let (portmap, refusal) = sockets.portmap.transpose().map_or_else(|it| (None, Some(it)), |it| (it, None));
+        let listeners = Listeners {
+            connections: Arc::default(),
+            server: Server::new(
+                catalogue.shares.clone(),
+                Limits::for_memory(memory_bytes),
+                catalogue.fabric.cluster_id(),
+            ),
             cores: Cores::new(cores),
-            listening: Mutex::default(),
-            registrations: Mutex::default(),
+            nfs: service.clone(),
+            portmap: portmap.as_ref().map(Sockets::service),
         };
         if let Some(cluster) = cluster {
-            nfs.server.join(cluster.peers.clone(), catalogue.clone());
+            listeners.server.join(cluster.peers.clone(), catalogue.clone());
         }
-        nfs.listen(sockets.nfs, |_| Port::Nfs).map_err(Error::cannot("listen for NFS"))?;
-        match sockets.portmap {
-            None => {}
-            Some(Ok(sockets)) => {
-                nfs.portmap = sockets.service();
-                let role = |own: SocketAddr| Port::Portmap { nfs: SocketAddr::new(own.ip(), port) };
-                nfs.listen(sockets, role).map_err(Error::cannot("listen for the portmapper"))?;
-            }
-            Some(Err(refusal)) => {
-                nfs.portmap = match nfs.register(port).await {
-                    Ok(()) => {
-                        let note = Some("registered with the system's rpcbind".into());
-                        Service { port: Some(PORTMAP_PORT), addresses: Vec::new(), note }
-                    }
-                    Err(RegistrationError::Unreachable(_)) => {
-                        Service::off(format!("{refusal}; the printed mount command does not need it"))
-                    }
-                    Err(error) => Service::off(format!("{refusal}, and {error}")),
-                };
-            }
+        let mut listening = JoinSet::new();
+        listeners.listen(sockets.nfs, portmap, &mut listening)?;
+        let mut nfs = Self {
+            service,
+            portmap: listeners.portmap.clone().unwrap_or_else(|| Service::off("--portmap-port is off")),
+            listeners,
+            listening: listening.into(),
+            registrations: Mutex::default(),
+        };
+        if let Some(refusal) = refusal {
+            nfs.portmap = match nfs.register(port).await {
+                Ok(()) => {
+                    let note = Some("registered with the system's rpcbind".into());
+                    Service { port: Some(PORTMAP_PORT), addresses: Vec::new(), note }
+                }
+                Err(RegistrationError::Unreachable(_)) => {
+                    Service::off(format!("{refusal}; the printed mount command does not need it"))
+                }
+                Err(error) => Service::off(format!("{refusal}, and {error}")),
+            };
         }
         Ok(nfs)
     }
@@ -101,28 +163,6 @@ impl Nfs {
         Ok(())
     }
 
-    fn listen(&self, sockets: Sockets, role: impl Fn(SocketAddr) -> Port) -> io::Result<()> {
-        let mut listening = self.listening.lock();
-        for listener in sockets.tcp {
-            let role = role(listener.local_addr()?);
-            let server = self.server.clone();
-            listening.spawn_local(self.cores.clone().spread(TcpListener::from_std(listener)?, move |stream| {
-                let server = server.clone();
-                async move { server.serve_connection(stream, role).await }
-            }));
-        }
-        for socket in sockets.udp {
-            let (server, address) = (self.server.clone(), socket.local_addr()?);
-            let role = role(address);
-            listening.spawn_local(async move {
-                if let Err(error) = server.serve_datagrams(socket, role).await {
-                    tracing::error!("UDP on {address} is no longer served: {error}");
-                }
-            });
-        }
-        Ok(())
-    }
-
     pub async fn stop(&self) {
         self.listening.lock().abort_all();
         let registrations = std::mem::take(&mut *self.registrations.lock());
@@ -131,6 +171,6 @@ impl Nfs {
                 tracing::warn!("rpcbind may still list this node: {error}");
             }
         }
-        self.server.stop().await;
+        self.listeners.server.stop().await;
     }
 }

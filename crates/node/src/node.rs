@@ -16,6 +16,7 @@ use weft_transport::{Handler, Network, Service};
 use crate::affected::Searches;
 use crate::cluster::{Cluster, ClusterOptions, keep_alive};
 use crate::findings::disk_warnings;
+use crate::floating::Floating;
 use crate::inventory::disk_infos;
 use crate::limits::{DISK_LIST_INTERVAL, Memory, POLL_INTERVAL, SEARCH_REST_FACTOR, watch_memory};
 use crate::listen::Cores;
@@ -41,6 +42,7 @@ pub struct Node {
     pub(crate) catalogue: Arc<Catalogue>,
     pub(crate) storage: Storage,
     pub(crate) nfs: Nfs,
+    pub(crate) floating: Arc<Floating>,
     /// With the thread that renews its lease.
     pub(crate) cluster: Option<(Cluster, Core)>,
     pub(crate) memory_bytes: u64,
@@ -84,10 +86,14 @@ impl Node {
             )
             .await?;
             let nfs = Nfs::start(sockets, &catalogue, cluster.as_ref(), memory.nfs_bytes, &all).await?;
+            let peers = cluster.as_ref().map(|cluster| cluster.peers.clone());
+            let floating = Floating::start(storage.pool.fabric.clone(), peers, nfs.listeners.clone()).await;
             let (cluster, searches) = (cluster.zip(lease), Searches::default());
-            let node = Arc::new(Self { cores: all, catalogue, storage, nfs, cluster, memory_bytes, searches });
+            let node =
+                Arc::new(Self { cores: all, catalogue, storage, nfs, floating, cluster, memory_bytes, searches });
             if let Some((cluster, _)) = &node.cluster {
                 cluster.peers.serve(Service::Admin, Arc::downgrade(&node) as Weak<dyn Handler>);
+                node.catalogue.serve_parts(&node, cluster.peers.clone());
             }
             tokio::task::spawn_local(forget_disks(Arc::downgrade(&node)));
             Ok(node)
@@ -98,8 +104,10 @@ impl Node {
     /// Answers the requests in progress, then leaves nothing for the next start to replay.
     pub async fn stop(self: &Arc<Self>) {
         self.run(async |node| {
+            node.floating.hand_over_all().await;
             node.catalogue.hand_over_all().await;
             node.nfs.stop().await;
+            node.floating.stop().await;
             node.catalogue.stop().await;
         })
         .await;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_util::future::join;
 use weft_fabric::Copies;
 
 use crate::calls::{Reports, Scope, Usage};
 use crate::limits::{POLL_INTERVAL, SHARE_CHANGE_PATIENCE};
-use crate::mounting::reachable;
+use crate::mounting::Mountable;
 use crate::share::ShareRecord;
 use crate::{Error, NfsAccess, Node, ShareChange, ShareInfo, ShareName};
 
@@ -76,7 +77,8 @@ impl Node {
     async fn named_info(&self, name: &ShareName) -> Result<ShareInfo, Error> {
         let record = self.catalogue.find(name)?.record;
         let scope = Scope::Share(record.id);
-        Ok(self.ask_owners(vec![record], scope).await.remove(0))
+        let (mut infos, distribution) = join(self.ask_owners(vec![record.clone()], scope), self.distribution(&record)).await;
+        Ok(ShareInfo { distribution, ..infos.remove(0) })
     }
 
     async fn ask_owners(&self, records: Vec<ShareRecord>, scope: Scope) -> Vec<ShareInfo> {
@@ -86,11 +88,12 @@ impl Node {
     }
 
     pub(crate) fn share_infos(&self, records: &[ShareRecord], reports: &Reports) -> Vec<ShareInfo> {
-        let (reachable, port) = (reachable(&self.nfs.service), self.nfs.service.port.unwrap_or_default());
+        let (mountable, port) = (Mountable::of(self), self.nfs.service.port.unwrap_or_default());
         let names: BTreeMap<_, _> = self.fabric().nodes().into_iter().map(|node| (node.id, node.name)).collect();
         let info = |record: &ShareRecord| {
             let usage = self.reported_usage(record, reports);
             let known = usage.as_ref().ok().copied();
+            let reachable = mountable.best_first(self.fabric().holder(record.shard));
             ShareInfo {
                 name: record.name.clone(),
                 id: format!("{:016x}", record.id),
@@ -103,10 +106,11 @@ impl Node {
                 used_bytes: known.map(|usage| usage.used_bytes),
                 free_bytes: known.map(|usage| usage.free_bytes),
                 files: known.map(|usage| usage.files),
+ distribution: None,
                 nfs: NfsAccess::new(&record.name, &record.settings, &reachable, port),
             }
         };
-        records.iter().map(info).collect()
+        records.iter().filter(|record| !record.is_part()).map(info).collect()
     }
 
     pub(crate) fn reported_usage(&self, record: &ShareRecord, reports: &Reports) -> Result<Usage, String> {

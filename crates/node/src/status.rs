@@ -15,7 +15,7 @@ use crate::inventory::{disk_infos, node_infos};
 use crate::limits::{POLL_INTERVAL, SETTLING_PATIENCE};
 use crate::share::ShareRecord;
 use crate::storage::Storage;
-use crate::{DiskCondition, DiskInfo, Node, NodeInfo, NodeState, ShareInfo};
+use crate::{AddressInfo, DiskCondition, DiskInfo, Node, NodeInfo, NodeState, ShareInfo};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -62,9 +62,13 @@ pub struct Status {
     /// These two count on each node since its start.
     pub damaged_reads: u64,
     pub healed_reads: u64,
+    /// Reads of other nodes' shares for which this node took the bytes from the replicas, since its start.
+    pub direct_reads: u64,
     pub nodes: Vec<NodeInfo>,
     pub disks: Vec<DiskInfo>,
     pub shares: Vec<ShareInfo>,
+    /// The floating ones.
+    pub addresses: Vec<AddressInfo>,
     pub nfs: Service,
     pub portmap: Service,
     /// `None` on a node that is in no cluster.
@@ -154,6 +158,8 @@ impl Node {
         let unserved =
             |share: &ShareInfo| Some(format!("share {} is not served: {}", share.name, share.problem.as_ref()?));
         warnings.extend(shares.iter().filter_map(unserved));
+        let addresses = self.floating.infos();
+        warnings.extend(addresses.iter().filter_map(AddressInfo::warning));
 
         let (space, cluster) = (engine.space(), self.cluster.as_ref().map(|(cluster, _)| cluster));
         Status {
@@ -186,9 +192,11 @@ impl Node {
             damaged_extents: health.damaged_extents,
             damaged_reads: health.damaged_reads,
             healed_reads: health.healed_reads,
+            direct_reads: engine.statistics().direct_reads,
             nodes,
             disks,
             shares,
+            addresses,
             nfs: self.nfs.service.clone(),
             portmap: self.nfs.portmap.clone(),
             peers: cluster.map(|cluster| cluster.service.clone()),
@@ -209,7 +217,7 @@ impl Node {
         health: &Health,
     ) -> Vec<String> {
         let names = |is_meant: &dyn Fn(&ShareRecord) -> bool| {
-            Vec::from_iter(records.iter().filter(|record| is_meant(record)).map(|record| record.name.to_string()))
+            Vec::from_iter(records.iter().filter(|record| !record.is_part() && is_meant(record)).map(|record| record.name.to_string()))
         };
         let waiting = names(&|record| !self.fabric().room(record.copies).is_writable);
         let min_copies = self.cluster.as_ref().map_or(1, |(cluster, _)| cluster.options.min_copies);

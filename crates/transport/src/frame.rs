@@ -23,13 +23,15 @@ pub enum Kind {
 }
 
 /// A kind's code on the wire is its place here.
-const KINDS: [Kind; 6] = [
+const KINDS: [Kind; 8] = [
     Kind::Reply,
     Kind::NotServed,
     Kind::ReplyTooLarge,
     Kind::Request(Service::Fabric),
     Kind::Request(Service::Nfs),
     Kind::Request(Service::Admin),
+    Kind::Request(Service::Addresses),
+    Kind::Request(Service::Parts),
 ];
 
 #[derive(Debug)]

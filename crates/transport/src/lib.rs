@@ -45,6 +45,8 @@ pub enum Service {
     Fabric,
     Nfs,
     Admin,
+    Addresses,
+    Parts,
 }
 
 /// Each has connections of its own, so that none can hold up or starve another.

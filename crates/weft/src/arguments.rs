@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use tracing::level_filters::LevelFilter;
 use weft_node::{DiskOption, IoMode, Port, default_memory_bytes, parse_size};
 
+use crate::address::AddressCommand;
 use crate::cluster::Migrate;
 use crate::cluster_arguments::{Member, duration};
 use crate::pool_arguments::{DiskCommand, NodeCommand, Playground};
@@ -52,6 +53,9 @@ pub enum Command {
     /// List, add and remove disks while the pool is in use
     #[command(subcommand)]
     Disk(DiskCommand),
+    /// Add, list and remove floating addresses, which move to a live node when theirs fails
+    #[command(subcommand)]
+    Address(AddressCommand),
     /// Read and verify all stored data now, and mend bad copies; exit 0 only if all has a good one
     Scrub {
         /// Start it, and return

@@ -1,9 +1,11 @@
 //! The `weft` command. Results go to stdout, and everything else to stderr.
 
+mod address;
 mod arguments;
 mod check;
 mod cluster;
 mod cluster_arguments;
+mod distribution_text;
 mod leaving;
 mod playground;
 mod pool;
@@ -52,6 +54,7 @@ fn run(Arguments { data, command, .. }: Arguments) -> Result<()> {
         Command::Share(command) => block_on(share::run(&data?, command))?,
         Command::Node(command) => block_on(pool::node(&data?, command))?,
         Command::Disk(command) => block_on(pool::disk(&data?, command))?,
+        Command::Address(command) => block_on(address::run(&data?, command))?,
         Command::Scrub { no_wait } => block_on(pool::scrub(&data?, no_wait))?,
         Command::Playground(playground) => block_on(playground::run(playground.nodes))?,
         Command::Check { storage, format } => block_on(check::run(&data?, storage, format))?,

@@ -9,7 +9,9 @@ use comfy_table::{Table, presets};
 use weft_api::Status;
 use weft_node::{Invitation, NfsMount, Service, ShareInfo};
 
+use crate::address;
 use crate::arguments::default_data;
+use crate::distribution_text;
 use crate::pool_text::{affected_files, disks, nodes};
 
 pub fn size(bytes: u64) -> String {
@@ -46,7 +48,8 @@ pub fn status(status: &Status) -> String {
         }
         None => (format!("The node {condition} ({about})."), disks(&node.disks, false)),
     };
-    paragraphs([opening, warnings(status), affected_files(node), summary(status), parts, shares(&node.shares)])
+    let (addresses, shares) = (address::in_words(&node.addresses), shares(&node.shares));
+    paragraphs([opening, warnings(status), affected_files(node), summary(status), parts, addresses, shares])
 }
 
 pub fn shares(shares: &[ShareInfo]) -> String {
@@ -75,19 +78,25 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
         }
         (now, _) => now.to_string(),
     };
-    let root = if settings.root_squash { "acts as nobody (unless --no-root-squash)" } else { "acts as root" };
+    let anonymous = format!("user {} and group {}", settings.anonymous_uid, settings.anonymous_gid);
+    let squashed = match (settings.squash_all, settings.root_squash) {
+        (true, _) => ("Their users", format!("all act as {anonymous} (unless --no-squash-all)")),
+        (false, true) => ("Their root", format!("acts as {anonymous} (unless --no-root-squash)")),
+        (false, false) => ("Their root", "acts as root".into()),
+    };
     let ports = if settings.reserved_port { "below 1024 (unless --any-port)" } else { "any" };
     let fields = fields([
-        ("Share", share.name.to_string()),
+        ("Share", format!("{}{}", share.name, if settings.distributed { " (distributed)" } else { "" })),
         ("State", state),
         ("Owner", owner(share)),
         ("Quota", settings.quota_bytes.map_or("none".into(), size)),
         ("Copies", copies),
         ("Clients", clients(share)),
-        ("Their root", root.into()),
+        squashed,
         ("Their ports", ports.into()),
     ]);
-    paragraphs([fields, mounting(share, data)])
+    let distribution = share.distribution.as_ref().map(distribution_text::in_words).unwrap_or_default();
+ paragraphs([fields, distribution, mounting(share, data)])
 }
 
 pub fn owner(share: &ShareInfo) -> String {
@@ -104,12 +113,14 @@ fn summary(Status { node, api, api_fingerprint }: &Status) -> String {
     if node.peers.is_some() {
         places += &format!(" in {}", count(node.nodes.len(), "node"));
     }
+    let floating = node.addresses.iter().filter(|it| it.node.is_some()).map(|it| it.address);
+    let nfs = Service { addresses: floating.chain(node.nfs.addresses.clone()).collect(), ..node.nfs.clone() };
     fields([
         ("Directory", printable(&node.data_directory.to_string_lossy())),
         ("Data", node.protection.clone()),
         ("Healing", node.healing.join("\n")),
         ("Space", format!("{} of {} used, on {places}", size(node.used_bytes), size(node.total_bytes))),
-        ("NFS", service(&node.nfs)),
+        ("NFS", service(&nfs)),
         ("Portmapper", service(&node.portmap)),
         ("Peers", node.peers.as_ref().map(service).unwrap_or_default()),
         ("Admin API", service(api)),
@@ -128,8 +139,10 @@ fn warnings(status: &Status) -> String {
 }
 
 fn clients(share: &ShareInfo) -> String {
-    let networks: Vec<_> = share.settings.allow.iter().map(ToString::to_string).collect();
-    if networks.is_empty() { "loopback".into() } else { networks.join(", ") }
+    let [writers, readers] = [&share.settings.allow, &share.settings.read_only]
+        .map(|networks| networks.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "));
+    let writers = if writers.is_empty() { "loopback".into() } else { writers };
+    if readers.is_empty() { writers } else { format!("{writers}; read-only: {readers}") }
 }
 
 pub fn mounting(share: &ShareInfo, data: &Path) -> String {

@@ -1,7 +1,9 @@
 //! Administering nodes and clusters with the `weft` binary: real processes and a real etcd, all on loopback.
 
+mod addresses;
 mod api;
 mod cluster;
+mod direct;
 mod disks;
 #[path = "../node/files.rs"]
 mod files;

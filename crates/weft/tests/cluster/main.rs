@@ -1,5 +1,6 @@
 //! Four nodes and three etcd members as real processes, which fail in many ways under a load that verifies.
 
+mod addresses;
 mod cluster;
 mod etcd;
 #[allow(dead_code)]

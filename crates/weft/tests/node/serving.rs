@@ -24,7 +24,7 @@ fn a_new_node_says_how_to_mount_logs_nothing_and_stops_cleanly() {
         let (banner, port) = (rig.banner(), rig.port("nfs"));
         let lines: Vec<_> = banner.lines().collect();
         assert!(lines[0].starts_with("Weft is ready") && lines[1].starts_with("    "), "{banner}");
-        let options = format!("vers=3,proto=tcp,port={port},mountproto=tcp,mountport={port},nolock");
+        let options = format!("vers=4.2,port={port}");
         assert!(
             lines[1].ends_with(&format!("mount -t nfs -o {options} 127.0.0.1:/default /mnt/weft/default")),
             "{banner}"
@@ -200,7 +200,7 @@ fn the_ipv6_wildcard_takes_in_every_other_address() {
     let Some(_node) = rig.serve_apart("-n", "ip link set lo up", line) else { return };
     assert_eq!(rig.json("status")["nfs"]["addresses"], json!(["::"]));
     let shown = rig.succeeds("share set default --allow ::1");
-    assert!(shown.contains("mountproto=tcp6") && shown.contains(" '[::1]:/default' "), "{shown}");
+    assert!(shown.contains("proto=tcp6") && shown.contains(" '[::1]:/default' "), "{shown}");
 }
 
 #[test]
