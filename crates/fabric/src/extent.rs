@@ -79,6 +79,15 @@ impl Extent {
         ranked
     }
 
+    /// Those that are up and complete, in the order in which to try them for a read at `offset`.
+    pub(crate) fn sound_members(&self, offset: u32) -> Vec<Member> {
+        let mut ranked = self.ranked();
+        ranked.retain(|&([is_down, is_lagging, _], _)| !is_down && !is_lagging);
+        let best = ranked.iter().take_while(|(rank, _)| *rank == ranked[0].0).count();
+        ranked[..best].rotate_left((offset / STRIPE_BYTES) as usize % best.max(1));
+        ranked.into_iter().map(|(_, member)| member).collect()
+    }
+
     /// Whether a crash may have left this byte on some replicas only, which is put right without help.
     pub fn may_be_uneven(&self, offset: u32) -> bool {
         let ExtentRecord { state, ref lagging, .. } = self.stored.lock().0;
@@ -113,7 +122,7 @@ impl Extent {
         Ok((sectors, skipped as usize))
     }
 
-    async fn read_from(self: &Arc<Self>, member: &Member, offset: u32, bytes: u32) -> Result<Bytes, Fault> {
+    pub(crate) async fn read_from(self: &Arc<Self>, member: &Member, offset: u32, bytes: u32) -> Result<Bytes, Fault> {
         let (sectors, skipped) = self.read_around(member, offset, bytes).await?;
         Ok(sectors.slice(skipped..skipped + bytes as usize))
     }

@@ -46,7 +46,11 @@ impl Replica<'_> {
     pub async fn perform(self, operation: Operation, body: Vec<Bytes>) -> Outcome {
         let length = match operation {
             Operation::Read { offset, bytes, is_background } => {
-                return Ok((0, self.read(offset, bytes, is_background).await?));
+                let was_held = self.store.holds(self.extent.id);
+                let sectors = self.read(offset, bytes, is_background).await?;
+                // A file that was deleted meanwhile may already hold another extent's bytes.
+                let is_gone = was_held && !self.store.holds(self.extent.id);
+                return if is_gone { Err(Fault::Refused) } else { Ok((0, sectors)) };
             }
             Operation::Fence { epoch } => return Ok((Box::pin(self.fence(epoch)).await?, Bytes::new())),
             _ if !self.may_write() => Err(Fault::Io(format!("disk {:?} takes no writes", self.store.disk.name()))),

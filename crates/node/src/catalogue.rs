@@ -4,10 +4,10 @@
 //! request, a start after a crash and a takeover all run those same steps.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
@@ -20,6 +20,7 @@ use weft_fs::{RetryMemory, Routes, Settings, Shares};
 use weft_runtime::{World, within};
 use weft_shard::Engine;
 
+use crate::distributed::Peering;
 use crate::limits::{SHARE_CHANGE_PATIENCE, SHARES_MAX};
 use crate::share::{KEY_PREFIX, ShareRecord, Stage};
 use crate::{Error, ShareChange, ShareName};
@@ -47,7 +48,7 @@ pub struct Catalogue {
     pub(crate) fabric: Arc<Fabric>,
     pub(crate) engine: Arc<Engine>,
     pub(crate) retry_memory: Arc<RetryMemory>,
-    /// By the share's id.
+    /// By the id of the share or part.
     pub(crate) slots: Mutex<BTreeMap<u64, Slot>>,
     /// Each share's epoch, and its owner's address if that is another node and alive.
     routes: RwLock<BTreeMap<u64, (u64, Option<SocketAddr>)>>,
@@ -55,6 +56,7 @@ pub struct Catalogue {
     /// A slot has changed.
     pub(crate) progress: Notify,
     pub(crate) is_stopped: AtomicBool,
+    pub(crate) peering: OnceLock<Peering>,
 }
 
 pub(crate) fn stored_shares(fabric: &Fabric) -> Result<Vec<(ShareRecord, Revision)>, Error> {
@@ -70,9 +72,9 @@ impl Catalogue {
         retries_bytes: u64,
         openings_max: usize,
     ) -> Result<Arc<Self>, Error> {
-        let (shares, slots, routes, progress, is_stopped) = Default::default();
+        let (shares, slots, routes, progress, is_stopped, peering) = Default::default();
         let (retry_memory, openings) = (Arc::new(RetryMemory::new(retries_bytes)), Semaphore::new(openings_max));
-        let this = Self { shares, world, fabric, engine, retry_memory, slots, routes, openings, progress, is_stopped };
+        let this = Self { shares, world, fabric, engine, retry_memory, slots, routes, openings, progress, is_stopped, peering };
         let (this, name) = (Arc::new(this), "default".parse::<ShareName>()?);
         let first = || {
             let first = this.listing(&this.new_record(name.clone())).expect(STARTED_KEY, None);
@@ -88,7 +90,7 @@ impl Catalogue {
         Ok(this)
     }
 
-    /// In the order of their names.
+    /// In the order of their names, with the parts of those that are distributed.
     pub(crate) fn list(&self) -> Vec<Slot> {
         let mut slots: Vec<_> = self.slots.lock().values().cloned().collect();
         slots.sort_by_cached_key(|slot| slot.record.name.folded());
@@ -104,15 +106,16 @@ impl Catalogue {
     /// The share starts on this node.
     pub async fn create(&self, name: ShareName, change: ShareChange) -> Result<(), Error> {
         self.fabric.catch_up().await?;
-        let record = self.new_record(name.clone()).changed(change)?;
+        let record = self.new_record(name.clone());
+        let record = if change.distributed == Some(true) { record.distributed() } else { record }.changed(change)?;
         let create = || match self.stored(&name)? {
             Some((stored, _)) if stored.id == record.id => Ok(None),
             Some((stored, _)) => {
                 let remedy = "choose another name, or change it with weft share set";
                 Err(Error::Taken(format!("a share named {} exists; {remedy}", stored.name)))
             }
-            None if self.slots.lock().len() >= SHARES_MAX => {
-                Err(Error::Invalid(format!("a pool has at most {SHARES_MAX} shares; delete one first")))
+            None if self.slots.lock().len() + record.parts().count() >= SHARES_MAX => {
+                Err(Error::Invalid(format!("a pool has at most {SHARES_MAX} shares and parts; delete one first")))
             }
             None => Ok(Some(self.listing(&record))),
         };
@@ -184,10 +187,13 @@ impl Catalogue {
             let setback = slot.as_ref().and_then(|slot| slot.setback.clone()).map(|reason| Err(Error::Failed(reason)));
             is_done(slot.as_ref()).then_some(Ok(())).or(setback)
         };
+        let is_being_deleted = |Slot { record, is_busy, .. }: &Slot| {
+            *is_busy && record.stage == Stage::Deleting && record.group().unwrap_or(record.id) == id
+        };
         loop {
             if let Some(outcome) = within(&*self.world, SHARE_CHANGE_PATIENCE, self.until(&outcome)).await {
                 return outcome;
-            } else if !self.slots.lock().get(&id).is_some_and(|it| it.is_busy && it.record.stage == Stage::Deleting) {
+            } else if !self.slots.lock().values().any(is_being_deleted) {
                 return Err(Error::Failed("the share's owner has not done it yet; see weft status".into()));
             }
         }
@@ -215,7 +221,7 @@ impl Catalogue {
 
     fn listing(&self, record: &ShareRecord) -> Transaction {
         let put = Transaction::default().expect(record.key(), None).put(record.key(), record.encode());
-        self.fabric.with_new_shard(put, record.shard)
+        self.with_new_parts(self.fabric.with_new_shard(put, record.shard), record)
     }
 
     /// Makes the slots, the list of shares and the routes agree with the coordinator as this node knows it.
@@ -224,7 +230,8 @@ impl Catalogue {
         // What a newer release wrote is left to the nodes that can read it.
         let decode = |entry: weft_coordinator::Entry| Some((ShareRecord::decode(&entry.value).ok()?, entry.revision));
         let (mut before, mut routes) = (std::mem::take(&mut *slots), BTreeMap::new());
-        for (record, revision) in self.fabric.entries(KEY_PREFIX).into_iter().filter_map(decode) {
+        let with_parts = |(record, revision)| self.with_parts(record).into_iter().map(move |record| (record, revision));
+        for (record, revision) in self.fabric.entries(KEY_PREFIX).into_iter().filter_map(decode).flat_map(with_parts) {
             let holder = self.fabric.holder(record.shard).filter(|&holder| holder != self.fabric.node());
             let address = holder.and_then(|holder| self.fabric.address_of(holder));
             routes.insert(record.id, (self.fabric.epoch(record.shard), address));
@@ -261,6 +268,10 @@ impl Routes for Catalogue {
         self.routes.read().get(&share)?.1
     }
 
+    fn door(&self, share: u64, beside: IpAddr) -> LocalBoxFuture<'_, Option<IpAddr>> {
+        Box::pin(self.find_door(share, beside))
+    }
+
     fn epoch(&self, share: u64) -> u64 {
         self.routes.read().get(&share).map_or(0, |&(epoch, _)| epoch)
     }
@@ -272,6 +283,10 @@ impl Routes for Catalogue {
 
     fn session_of(&self, node: u64) -> Option<u64> {
         self.fabric.session_of(NodeId(node))
+    }
+
+    fn engine(&self) -> Option<&Engine> {
+        Some(&self.engine)
     }
 
     fn catch_up(&self) -> LocalBoxFuture<'_, bool> {

@@ -30,6 +30,8 @@ pub(crate) enum Shelf {
     Objects(u32),
     /// Parts of extents as they are stored, unverified, by address.
     Extents(u32),
+    /// Parts of other owners' extents as they are stored, verified, by salt and offset.
+    Foreign,
 }
 
 /// `None` if the read failed or was given up.
@@ -250,6 +252,11 @@ impl Stretches {
 }
 
 impl Claim {
+    /// What the claim on `span` will bring, whether or not the cache keeps it.
+    pub fn coming(&self, span: Span) -> Coming {
+        Coming { arrival: self.arrival.clone(), range: span.within(span.start) }
+    }
+
     pub fn fulfil(self, bytes: Bytes) {
         let _ = self.arrival.set(Some(bytes));
     }

@@ -14,12 +14,15 @@ use weft_runtime::World;
 
 use crate::cleaner::{self, Cleaner};
 use crate::janitor::{self, Janitor};
+use crate::read_ahead::Trails;
 use crate::resources::{Resources, Rounds};
 use crate::{Config, Error, Shard, Space, Statistics};
 
 pub struct Engine {
     pub(crate) resources: Arc<Resources>,
     shards: Mutex<BTreeMap<ShardId, Arc<Shard>>>,
+    /// Of the readers of other nodes' shards.
+    pub(crate) guest_trails: Mutex<Trails>,
     instances: AtomicU32,
     is_stopped: AtomicBool,
 }
@@ -31,6 +34,7 @@ impl Engine {
         let engine = Arc::new(Self {
             resources,
             shards: Mutex::default(),
+            guest_trails: Mutex::default(),
             instances: AtomicU32::new(0),
             is_stopped: AtomicBool::new(false),
         });

@@ -212,7 +212,7 @@ impl Shard {
     }
 }
 
-fn push_zeros(chunks: &mut Chunks, bytes: usize) {
+pub(crate) fn push_zeros(chunks: &mut Chunks, bytes: usize) {
     let chunk = |done: usize| Bytes::from_static(&ZEROS[..ZEROS.len().min(bytes - done)]);
     chunks.extend((0..bytes).step_by(ZEROS.len()).map(chunk));
 }

@@ -4,6 +4,7 @@
 //! block from every copy, so damage costs only the blocks that have no good copy.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -21,19 +22,19 @@ const GAP_BYTES_MAX: u32 = 32 << 10;
 const READ_BYTES_MAX: u32 = 2 << 20;
 const READS_AT_ONCE: usize = 256;
 /// A sequential read that needs this many requests has met data that was written at random.
-const SCATTERED_READS_MIN: usize = 16;
+pub(crate) const SCATTERED_READS_MIN: usize = 16;
 /// Then the neighbourhood of each piece is read, if all of it fits the cache: the reader will come to the rest.
 const NEIGHBOURHOOD_BYTES: u32 = 512 << 10;
 
 /// One request to a disk, for some of the pieces.
-struct Read {
-    address: Address,
-    bytes: u32,
-    pieces: Vec<usize>,
+pub(crate) struct Read {
+    pub address: Address,
+    pub bytes: u32,
+    pub pieces: Vec<usize>,
     is_widened: bool,
 }
 
-fn pointer(piece: &Entry) -> &Pointer {
+pub(crate) fn pointer(piece: &Entry) -> &Pointer {
     piece.pointer().expect("only data is loaded")
 }
 
@@ -54,12 +55,11 @@ impl Shard {
             match is_sequential.then(|| cache.whole(shelf, shelved(address, bytes))).flatten() {
                 Some(Found::Held(bytes)) => stored[index] = Some(bytes),
                 Some(Found::Coming(coming)) => awaited.push((index, coming)),
-                None => reads.push(Read { address, bytes, pieces: vec![index], is_widened: false }),
+                None => reads.push(Read::of(index, piece)),
             }
         }
         let from_shelf = pieces.len() - reads.len();
-        reads.sort_unstable_by_key(|read| read.address);
-        reads.dedup_by(|next, read| read.absorb(next, GAP_BYTES_MAX));
+        let mut reads = Read::gather(reads);
         if is_sequential && reads.len() + from_shelf >= SCATTERED_READS_MIN {
             self.fragmented.lock().note(pieces[0].span.start);
             self.widen(&mut reads, pieces);
@@ -72,9 +72,7 @@ impl Shard {
             .buffer_unordered(READS_AT_ONCE);
         while let Some((read, bytes)) = results.next().await {
             for &index in &read.pieces {
-                let wanted = pointer(pieces[index]).stored;
-                let start = (wanted.address.offset - read.address.offset) as usize;
-                stored[index] = bytes.as_ref().map(|bytes| bytes.slice(start..start + wanted.bytes as usize));
+                stored[index] = bytes.as_ref().map(|bytes| bytes.slice(read.range_of(pieces[index])));
             }
         }
         for (index, coming) in awaited {
@@ -147,6 +145,26 @@ impl Shard {
 }
 
 impl Read {
+    /// For the piece with this number alone.
+    pub fn of(index: usize, piece: &Entry) -> Self {
+        let stored = pointer(piece).stored;
+        Self { address: stored.address, bytes: stored.bytes, pieces: vec![index], is_widened: false }
+    }
+
+    /// As few as give the same, in the order of their addresses.
+    pub fn gather(mut reads: Vec<Self>) -> Vec<Self> {
+        reads.sort_unstable_by_key(|read| read.address);
+        reads.dedup_by(|next, read| read.absorb(next, GAP_BYTES_MAX));
+        reads
+    }
+
+    /// Where one of its pieces lies in what it gives.
+    pub fn range_of(&self, piece: &Entry) -> Range<usize> {
+        let stored = pointer(piece).stored;
+        let start = (stored.address.offset - self.address.offset) as usize;
+        start..start + stored.bytes as usize
+    }
+
     /// Takes over a read that does not start before this one, if it is near enough.
     fn absorb(&mut self, next: &Self, gap_bytes_max: u32) -> bool {
         let (end, next_end) = (self.address.offset + self.bytes, next.address.offset + next.bytes);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::cache::Shelf;
 use crate::key::Span;
 use crate::pointer::CHUNK_BYTES;
+use crate::resources::Resources;
 use crate::{Error, Key, Shard};
 
 /// Readers that can be told apart in one shard.
@@ -39,14 +40,24 @@ struct Trail {
 }
 
 impl Trails {
-    /// Notes a read. If it is sequential, gives what to load ahead, up to `bytes_max`, and what is newly left behind.
-    fn follow(&mut self, span: Span, has_missed: bool, bytes_max: u64) -> Option<(Span, Span)> {
+    fn trail(&mut self, span: Span, has_missed: bool) -> Option<&mut Trail> {
         if self.0.is_empty() && has_missed {
             self.0.resize(TRAILS, Trail::default());
         }
         // Readers of one large object get different trails while they are in different 4 GiB of it.
-        let trail =
-            self.0.get_mut(((span.start >> 64) as usize).wrapping_add((span.start >> 32) as usize * 97) % TRAILS)?;
+        self.0.get_mut(
+            ((span.start >> 64) as usize).wrapping_add(((span.start >> 32) as usize).wrapping_mul(97)) % TRAILS,
+        )
+    }
+
+    /// For a read that was noted before it looked into the cache.
+    pub fn note_miss(&mut self, span: Span) {
+        self.trail(span, true).into_iter().for_each(|trail| trail.has_missed = true);
+    }
+
+    /// Notes a read. If it is sequential, gives what to load ahead, up to `bytes_max`, and what is newly left behind.
+    pub fn follow(&mut self, span: Span, has_missed: bool, bytes_max: u64) -> Option<(Span, Span)> {
+        let trail = self.trail(span, has_missed)?;
         let is_stray = trail.furthest.abs_diff(span.start) > DISORDER_MAX * (span.end - span.start);
         trail.strays = if is_stray { trail.strays + 1 } else { 0 };
         if is_stray && trail.requested > 0 && trail.strays <= STRAYS_MAX {
@@ -78,12 +89,17 @@ impl Trails {
     }
 }
 
+impl Resources {
+    /// How much more may be read ahead now.
+    pub fn ahead_room_bytes(&self) -> u64 {
+        (self.config.cache_bytes() / CACHE_FRACTION_MAX).saturating_sub(self.reading_ahead_bytes.get())
+    }
+}
+
 impl Shard {
     /// Notes a read, and says whether it is sequential.
     pub(crate) fn read_ahead(self: &Arc<Self>, span: Span, has_missed: bool) -> bool {
-        let resources = &self.resources;
-        let bytes_max =
-            (resources.config.cache_bytes() / CACHE_FRACTION_MAX).saturating_sub(resources.reading_ahead_bytes.get());
+        let (resources, bytes_max) = (&self.resources, self.resources.ahead_room_bytes());
         let Some((ahead, behind)) = self.trails.lock().follow(span, has_missed, bytes_max) else { return false };
         for chunk in behind.split(CHUNK_BYTES) {
             resources.data.pass(Shelf::Objects(self.instance), chunk, resources.config.cache_bytes());

@@ -1,4 +1,4 @@
-//! Counts of the engine's background work, over all shards and since it started.
+//! Counts of the engine's work, over all shards and since it started.
 
 use parking_lot::Mutex;
 
@@ -9,6 +9,8 @@ pub struct Statistics {
     /// Journal and data extents whose live data the cleaner moved.
     pub cleanings: Activity,
     pub page_misses: u64,
+    /// Reads of other nodes' shards that were answered from the replicas or the cache.
+    pub direct_reads: u64,
     /// In pages, of the highest tree written.
     pub tree_height_max: u8,
 }

@@ -187,7 +187,7 @@ impl Trial {
 
     /// Notes what the node has done, and is doing at the moment.
     fn count(&mut self, node: &Node) {
-        let Statistics { checkpoints, merges, cleanings, page_misses, tree_height_max } = node.engine.statistics();
+        let Statistics { checkpoints, merges, cleanings, page_misses, tree_height_max, .. } = node.engine.statistics();
         for (activity, ended, interrupted) in [
             (checkpoints, "checkpoints", "crashes in a checkpoint"),
             (merges, "merges", "crashes in a merge"),

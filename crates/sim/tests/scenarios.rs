@@ -99,6 +99,7 @@ fn a_cluster_fails_over_without_a_wrong_answer() {
         "nodes done without",
         "ties",
         "changes of owner",
+        "direct reads",
         "calls while two nodes had the share open",
         "requests that ran after their callers gave up",
         "retries answered from memory",
@@ -120,6 +121,8 @@ fn a_cluster_heals_from_every_fault_while_it_is_administered() {
         "nodes and disks drained and removed",
         "changes of copies",
         "shares made and deleted",
+        "direct reads",
+        "direct reads given up",
         "replicas that outlasted a reboot",
     ];
     assert_passes(Scenario::Cluster, 0..80, &events);
@@ -143,6 +146,11 @@ fn a_delete_is_answered_when_more_copies_have_overfilled_the_pool() {
 #[test]
 fn a_command_outlasts_a_watch_that_breaks_and_a_new_disk_may_be_full() {
     assert_passes(Scenario::Cluster, [20461, 20718], &[]);
+}
+
+#[test]
+fn a_scrub_marks_a_seal_after_a_reboot_without_copying() {
+    assert_passes(Scenario::Cluster, [104180], &[]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A shard on real disks, with pages so small that its trees grow high.
 
 mod damage;
+mod guest;
 mod model;
 mod salvage;
 mod space;
@@ -20,12 +21,12 @@ const ITEMS: u8 = 1;
 const DATA: u8 = 2;
 
 /// Runs `work`, and stops as a crash would.
-fn run(directory: &Path, work: impl AsyncFnOnce(&Engine, Arc<Shard>)) {
+fn run(directory: &Path, work: impl AsyncFnOnce(&Arc<Engine>, Arc<Shard>)) {
     run_on(&[directory], work);
 }
 
 /// The first disk also holds the coordinator.
-fn run_on(disks: &[&Path], work: impl AsyncFnOnce(&Engine, Arc<Shard>)) {
+fn run_on(disks: &[&Path], work: impl AsyncFnOnce(&Arc<Engine>, Arc<Shard>)) {
     let config = Config { page_bytes: 256, overlay_bytes: 64 << 10, runs_max: 4, ..Config::for_memory(8 << 20) };
     weft_runtime::block_on(async {
         let (world, coordinator) = (Arc::new(RealWorld::default()), Arc::new(Embedded::open(disks[0]).unwrap()));

@@ -5,6 +5,7 @@
 
 mod drills;
 mod events;
+mod fronts;
 mod history;
 mod judges;
 mod recovery;

@@ -149,7 +149,7 @@ impl Users {
             let ((run, fs), (sender, receiver)) = (self.choose(register.share).await, oneshot::channel());
             let (users, register, started) = (self.clone(), register.clone(), register.history.borrow_mut().now());
             run.world.spawn(Box::pin(async move {
-                let judged = register.call(&fs, write).await.and_then(|value| {
+                let judged = register.call(&users.cluster, &fs, write).await.and_then(|value| {
                     tracing::debug!(register.share, register.offset, value, is_write = write.is_some());
                     register.history.borrow_mut().end(write.map_or(started, |_| value), value)
                 });
@@ -205,13 +205,13 @@ impl Users {
 
 impl Register {
     /// The value that was read or written.
-    async fn call(&self, fs: &Fs, write: Option<(u64, Request)>) -> Result<u64> {
+    async fn call(&self, cluster: &Cluster, fs: &Fs, write: Option<(u64, Request)>) -> Result<u64> {
         let filled = |value: u64| Bytes::from(value.to_le_bytes().repeat(self.bytes / 8));
         if let Some((value, request)) = write {
             fs.write(&root(), Some(request), self.inode, self.offset, filled(value), Stability::Stable).await?;
             return Ok(value);
         }
-        let found = fs.read(&root(), self.inode, self.offset, self.bytes as u32).await?.chunks.concat();
+        let found = cluster.read_anywhere(fs, self.inode, self.offset, self.bytes as u32).await?.chunks.concat();
         let value = u64::from_le_bytes(*found.first_chunk().context("a register is gone")?);
         ensure!(found == filled(value), "a register holds parts of several values");
         Ok(value)
