@@ -9,8 +9,7 @@ use weft_transport::{Lane, Message, Service};
 
 use super::{Cluster, Session};
 use crate::limits::{HOLD_POLL, LARGE_RECORD_BYTES};
-use crate::nfs3;
-use crate::transport::Exchange;
+
 use crate::wire::Xdr;
 use crate::wire::forward::{Envelope, Forwarded, Generation};
 
@@ -35,19 +34,21 @@ impl Cluster {
     /// The owner's reply. `None` if there is no owner, it does not answer by `deadline`, or it is the owner no longer.
     pub async fn forward(
         &self,
-        exchange: &Exchange<'_>,
+        client: SocketAddr,
+        record: &Bytes,
+        is_change: bool,
         share: u64,
         (front, session): Session,
         deadline: Instant,
     ) -> Option<Message> {
         let owner = self.routes.owner(share)?;
         let counter = self.counters.read().get(&share).copied().unwrap_or(0);
-        let (client, record_bytes) = (exchange.link.peer, exchange.record.len() as u32);
+        let record_bytes = record.len() as u32;
         let (epoch, generation) = (self.routes.epoch(share), Generation { session, counter });
         let forwarded = Forwarded { client, front, share, epoch, generation, record_bytes };
-        let unsettled = nfs3::is_change(&exchange.call).then(|| Unsettled { cluster: self, share, counter });
+        let unsettled = is_change.then(|| Unsettled { cluster: self, share, counter });
         let lane = if unsettled.is_some() { Lane::Changes } else { Lane::Forwarded };
-        let answer = self.call(owner, share, lane, pack(forwarded, &exchange.record), deadline).await?;
+        let answer = self.call(owner, share, lane, pack(forwarded, record), deadline).await?;
         std::mem::forget(unsettled);
         (!answer.head.is_empty()).then_some(answer)
     }

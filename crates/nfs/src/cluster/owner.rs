@@ -10,7 +10,7 @@ use weft_transport::Message;
 
 use super::Cluster;
 use crate::limits::{HOLD_POLL, OPENING_POLLS_MAX, REPLY_HEAD_BYTES};
-use crate::nfs3;
+
 use crate::transport::{Budget, Exchange, Link, Programs};
 use crate::wire::Decoder;
 use crate::wire::forward::{Envelope, Forwarded};
@@ -57,7 +57,7 @@ impl Cluster {
         &Forwarded { front, share, epoch, generation, .. }: &Forwarded,
         programs: &impl Programs,
     ) -> Option<bool> {
-        let (is_change, mut complete) = (nfs3::is_change(&exchange.call), pin!(exchange.complete(programs)));
+        let (is_change, mut complete) = (crate::server::is_change(&exchange.call), pin!(exchange.complete(programs)));
         poll_fn(|context| {
             // Held through the step, so that a newer generation starts only after it.
             let generations;

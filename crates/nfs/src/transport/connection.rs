@@ -28,7 +28,7 @@ use super::{Closed, Exchange, Link, Programs};
 use crate::limits::{
     CONNECTION_REQUESTS_MAX, KEEPALIVE, REPLY_HEAD_BYTES, SMALL_BYTES, STALL_TICK, TURN_REPLY_BYTES, TURN_REQUESTS_MAX,
 };
-use crate::wire::rpc::AcceptStatus;
+use crate::wire::rpc::{self, AcceptStatus};
 
 /// The head of a large record, and then its body.
 const TURN_READS_MAX: usize = 2;
@@ -134,7 +134,7 @@ where
 
     /// Pending if the socket, a parked request or the clock will wake the task when there is more to do.
     fn turn(&mut self, context: &mut Context) -> Poll<Result<Pause, Closed>> {
-        if self.programs.is_superseded() {
+        if self.programs.is_superseded(self.link) {
             return Poll::Ready(Err(Closed::Superseded));
         }
         let ticked = self.tick.take_if(|tick| tick.poll_unpin(context).is_ready()).is_some();
@@ -143,6 +143,9 @@ where
         let parked_before = self.parked.len();
         let pause = self.take_in(context)?;
         let finished = self.parked.len() > parked_before && self.resume(context)?;
+        if let Some(backchannel) = self.link.backchannel.get() {
+            backchannel.drain(context, &mut self.link.output.borrow_mut());
+        }
         let sent = self.outbox.end_turn(context, ticked)?;
         self.account.settle();
 
@@ -200,6 +203,10 @@ where
                 None => match self.inbox.next(context, &mut self.account, idle, reads_max)? {
                     Received::Nothing(pause) => return Ok(pause),
                     Received::Record(record, _record_charge) => {
+                        if let Some(backchannel) = self.link.backchannel.get().filter(|_| rpc::is_reply(&record)) {
+                            backchannel.deliver(&record);
+                            continue;
+                        }
                         let exchange = Exchange::parse(self.link, record)?;
                         Request { reply_bytes: self.programs.reply_bytes(&exchange), exchange, _record_charge }
                     }

@@ -1,6 +1,7 @@
 //! Carries calls to programs and their replies back, over TCP and UDP. It knows RPC, but no program.
 
 mod budget;
+mod callback;
 mod connection;
 mod datagram;
 mod inbox;
@@ -8,9 +9,10 @@ mod outbox;
 mod roster;
 mod stall;
 
-use std::cell::RefCell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -18,6 +20,7 @@ use crate::limits::REPLY_HEAD_BYTES;
 use crate::wire::rpc::{self, AcceptStatus, AuthStatus, Call, Credentials, Denial, Direction, Procedure, Versions};
 use crate::wire::{Decoder, Encoder, Malformed, Oversized, Sink, Xdr};
 pub use budget::Budget;
+pub use callback::{Backchannel, dial};
 pub use connection::serve_connection;
 pub use datagram::serve_datagrams;
 pub use roster::Roster;
@@ -31,7 +34,7 @@ pub trait Programs {
     async fn answer(&self, exchange: &Exchange) -> Result<(), Unanswered>;
 
     /// Whether the connection must be closed before any more of its calls run. Asked once a turn.
-    fn is_superseded(&self) -> bool {
+    fn is_superseded(&self, _link: &Link) -> bool {
         false
     }
 }
@@ -80,17 +83,33 @@ pub struct Link {
     pub local: SocketAddr,
     /// The peer is the client of another node, and `local` means nothing.
     pub is_forwarded: bool,
+    /// The node's id and session when it was first used. Its calls never go to another node under a later one.
+    pub session: Cell<Option<(u64, u64)>>,
     output: RefCell<Encoder>,
+    backchannel: OnceCell<Arc<Backchannel>>,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.backchannel.get().into_iter().for_each(|backchannel| backchannel.close());
+    }
 }
 
 impl Link {
     fn new(peer: SocketAddr, local: SocketAddr) -> Self {
         let [peer, local] = [peer, local].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
-        Self { peer, local, is_forwarded: false, output: RefCell::default() }
+        let (session, output, backchannel) = Default::default();
+        Self { peer, local, is_forwarded: false, session, output, backchannel }
     }
 
     pub fn forwarded(peer: SocketAddr) -> Self {
-        Self { peer, local: peer, is_forwarded: true, output: Encoder::with_capacity(REPLY_HEAD_BYTES).into() }
+        let (output, (session, backchannel)) = (Encoder::with_capacity(REPLY_HEAD_BYTES).into(), Default::default());
+        Self { peer, local: peer, is_forwarded: true, session, output, backchannel }
+    }
+
+    /// From now on the connection also carries calls to the client.
+    pub fn backchannel(&self) -> Arc<Backchannel> {
+        self.backchannel.get_or_init(Arc::default).clone()
     }
 
     pub fn take_output(&self) -> Encoder {

@@ -1,14 +1,17 @@
 //! Record marking (RFC 5531, section 11): cuts a byte stream into records.
 //!
 //! A record that arrives whole is a slice of the input. Any other is gathered in a buffer that the caller must first
-//! allow. If it has one fragment it ends on a sector boundary there, so the payload of a WRITE, which is the record's
-//! tail, can go to a disk without another copy.
+//! allow. If it has one fragment its payload ends on a sector boundary there, so that a WRITE's can go to a disk without
+//! another copy.
 
 use bytes::{Buf, BufMut, Bytes};
 use weft_disk::{Buffer, SECTOR_BYTES};
 
 pub(super) const LAST_FRAGMENT: u32 = 1 << 31;
 pub const MARKER_BYTES: usize = 4;
+/// What may precede a payload, and follow it, if it is to be found.
+const HEAD_BYTES_MAX: usize = 512;
+const TAIL_BYTES_MAX: usize = 128;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a record of {bytes} bytes or more is over the limit of {bytes_max}")]
@@ -39,6 +42,8 @@ pub struct Framer {
     /// Holds `padding_bytes`, and then the record so far.
     room: Option<Buffer>,
     padding_bytes: usize,
+    /// What follows the payload.
+    tail_bytes: usize,
 }
 
 impl Framer {
@@ -50,6 +55,7 @@ impl Framer {
             earlier_bytes: 0,
             room: None,
             padding_bytes: 0,
+            tail_bytes: 0,
         }
     }
 
@@ -73,7 +79,10 @@ impl Framer {
                     return Ok(Frame::Record(input.split_to(missing)));
                 }
                 None if missing == 0 => {}
-                None => return Ok(Frame::NeedsRoom { bytes: self.room_bytes(), arrived }),
+                None => {
+                    self.tail_bytes = tail_bytes(input, bytes);
+                    return Ok(Frame::NeedsRoom { bytes: self.room_bytes(), arrived });
+                }
             }
             if !arrived {
                 return Ok(Frame::NeedsInput);
@@ -82,7 +91,7 @@ impl Framer {
             self.earlier_bytes = if last { 0 } else { bytes };
             if let Some(room) = self.room.take_if(|_| last) {
                 // A short record must not pin the room that was made for the longest.
-                let short = room.len() < room.capacity();
+                let short = room.len() + SECTOR_BYTES <= room.capacity();
                 let record = room.freeze().split_off(self.padding_bytes);
                 return Ok(Frame::Record(if short { Bytes::copy_from_slice(&record) } else { record }));
             }
@@ -92,7 +101,8 @@ impl Framer {
     /// Answers [`Frame::NeedsRoom`].
     pub fn make_room(&mut self) {
         let mut room = Buffer::with_capacity(self.room_bytes());
-        self.padding_bytes = if self.is_last() { room.capacity() - self.announced_bytes() } else { 0 };
+        self.padding_bytes =
+            if self.is_last() { self.tail_bytes.wrapping_sub(self.announced_bytes()) % SECTOR_BYTES } else { 0 };
         room.put_bytes(0, self.padding_bytes);
         self.room = Some(room);
     }
@@ -128,6 +138,17 @@ impl Framer {
 
     /// A record of unknown length gets room for the longest at once: growing would wait for memory while holding some.
     fn room_bytes(&self) -> usize {
-        if self.is_last() { self.announced_bytes() } else { self.record_bytes_max }.next_multiple_of(SECTOR_BYTES)
+        let whole = || (self.announced_bytes() - self.tail_bytes).next_multiple_of(SECTOR_BYTES) + self.tail_bytes;
+        if self.is_last() { whole() } else { self.record_bytes_max }.next_multiple_of(SECTOR_BYTES)
     }
+}
+
+/// What follows the last word of `head` that could be the length of whole sectors which nearly end the record. A
+/// wrong guess costs only a copy.
+fn tail_bytes(head: &[u8], record_bytes: usize) -> usize {
+    let words =
+        head[..head.len().min(HEAD_BYTES_MAX)].as_chunks().0.iter().map(|&word| u32::from_be_bytes(word) as usize);
+    let lengths = words.zip(1..).filter(|(bytes, _)| *bytes > 0 && bytes.is_multiple_of(SECTOR_BYTES));
+    let tails = lengths.filter_map(|(bytes, words)| record_bytes.checked_sub(4 * words + bytes));
+    tails.min().filter(|&bytes| bytes <= TAIL_BYTES_MAX).unwrap_or(0)
 }

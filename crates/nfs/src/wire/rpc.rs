@@ -168,6 +168,10 @@ pub fn xid(record: &Bytes) -> Result<u32, Malformed> {
     Decoder::new(record).read()
 }
 
+pub fn is_reply(record: &Bytes) -> bool {
+    matches!(Decoder::new(record).read::<(u32, Direction)>(), Ok((_, Direction::Reply)))
+}
+
 /// The results in a reply to `P`.
 pub fn decode_reply<P: Procedure>(record: &Bytes) -> Result<P::Reply, ReplyError> {
     let mut input = Decoder::new(record);

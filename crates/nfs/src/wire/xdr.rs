@@ -86,6 +86,14 @@ impl<'a> Decoder<'a> {
     }
 }
 
+/// Opaque data of variable length.
+#[inline]
+pub fn encode_slice(bytes: &[u8], sink: &mut impl Sink) {
+    (bytes.len() as u32).encode(sink);
+    sink.put(bytes);
+    sink.put(padding(bytes.len()));
+}
+
 fn padding(bytes: usize) -> &'static [u8] {
     &[0; UNIT_BYTES][..bytes.wrapping_neg() % UNIT_BYTES]
 }
@@ -252,6 +260,35 @@ impl Xdr for Words {
             words.push(input.read()?);
         }
         Ok(words)
+    }
+}
+
+/// A counted array.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Array<T, const ITEMS_MAX: usize>(pub Vec<T>);
+
+impl<T: Xdr, const ITEMS_MAX: usize> Xdr for Array<T, ITEMS_MAX> {
+    fn encode(&self, sink: &mut impl Sink) {
+        (self.0.len() as u32).encode(sink);
+        self.0.iter().for_each(|item| item.encode(sink));
+    }
+
+    fn decode(input: &mut Decoder) -> Result<Self, Malformed> {
+        let count = Some(input.read::<u32>()? as usize).filter(|&count| count <= ITEMS_MAX).ok_or(Malformed)?;
+        (0..count).map(|_| input.read()).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl<A: Xdr, B: Xdr> Xdr for (A, B) {
+    #[inline]
+    fn encode(&self, sink: &mut impl Sink) {
+        self.0.encode(sink);
+        self.1.encode(sink);
+    }
+
+    #[inline]
+    fn decode(input: &mut Decoder) -> Result<Self, Malformed> {
+        Ok((input.read()?, input.read()?))
     }
 }
 
