@@ -1,4 +1,4 @@
-//! Every decoder of RPC, NFSv3, MOUNT and the portmapper. The first byte chooses one.
+//! Every decoder of RPC, NFS, MOUNT, NLM, NSM and the portmapper. The first byte chooses one.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use crate::transport::{Exchange, Unanswered};
 use crate::wire::portmap::*;
 use crate::wire::rpc::Procedure;
-use crate::wire::{List, Opaque, mount, nfs3};
+use crate::wire::{List, Opaque, mount, nfs3, nfs4, nlm, nsm};
 
 /// A list of every service at the longest address.
 pub const REPLY_BYTES_MAX: usize = 2048;
@@ -24,10 +24,15 @@ pub struct Service {
 }
 
 impl Service {
-    /// NFS and MOUNT.
+    /// All that is on the NFS port.
     pub fn of_node(nfs: SocketAddr) -> impl Iterator<Item = Self> {
-        let mount = [TCP, UDP].map(|protocol| (mount::PROGRAM, mount::VERSION, protocol));
-        Self::at(nfs, [(nfs3::PROGRAM, nfs3::VERSION, TCP)].into_iter().chain(mount))
+        let others = [(mount::PROGRAM, mount::VERSION), (nlm::PROGRAM, nlm::VERSION), (nsm::PROGRAM, nsm::VERSION)];
+        let others =
+            others.into_iter().flat_map(|(program, version)| [(program, version, TCP), (program, version, UDP)]);
+        Self::at(
+            nfs,
+            [nfs3::VERSION, nfs4::VERSION].map(|version| (nfs3::PROGRAM, version, TCP)).into_iter().chain(others),
+        )
     }
 
     fn at(bound: SocketAddr, offers: impl Iterator<Item = (u32, u32, u32)>) -> impl Iterator<Item = Self> {

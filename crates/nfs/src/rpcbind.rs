@@ -15,7 +15,7 @@ use crate::limits::{RECORD_BYTES_MAX, RPCBIND_TIMEOUT, SMALL_BYTES};
 use crate::portmap::Service;
 use crate::wire::portmap::{self, Binding, Dump, Set, Unset};
 use crate::wire::rpc::{self, Credentials, Procedure};
-use crate::wire::{Encoder, Frame, Framer};
+use crate::wire::{Encoder, Frame, Framer, nlm, nsm};
 
 #[derive(Debug, thiserror::Error)]
 pub enum RegistrationError {
@@ -48,23 +48,30 @@ pub struct Registration {
 }
 
 impl Rpcbind {
-    /// Registers NFS and MOUNT at the address that this node listens on: all of their entries, or none. rpcbind has
-    /// room for one address of each family, and the two are registered apart.
+    /// Registers the address that this node listens on, with all entries of NFS and MOUNT or with none. NLM and NSM are
+    /// left to the machine's own lockd and statd where those run. rpcbind has room for one address of each family, and
+    /// the two are registered apart.
     pub async fn register(self, nfs: SocketAddr) -> Result<Registration, RegistrationError> {
-        let bindings: Vec<_> = Service::of_node(nfs).map(Service::binding).collect();
-        let listed = self.call(&Dump {}).await?.0;
-        let competes =
-            |old: &Binding| bindings.iter().any(|new| (new.program, &new.netid) == (old.program, &old.netid));
-        let rivals = listed.iter().filter(|old| old.netid.0.starts_with(b"tcp") && competes(old));
-        if let Some(rival) =
-            rivals.filter_map(|old| portmap::socket_address(&old.address)).find(|&old| is_other_server(old, nfs))
-        {
-            return Err(RegistrationError::Taken(rival));
+        let mut bindings: Vec<_> = Service::of_node(nfs).map(Service::binding).collect();
+        let is_for_locks = |binding: &Binding| matches!(binding.program, nlm::PROGRAM | nsm::PROGRAM);
+        for old in self.call(&Dump {}).await?.0.iter().filter(|old| old.netid.0.starts_with(b"tcp")) {
+            let competes = bindings.iter().any(|new| (new.program, &new.netid) == (old.program, &old.netid));
+            match portmap::socket_address(&old.address).filter(|&rival| competes && is_other_server(rival, nfs)) {
+                Some(rival) if is_for_locks(old) => {
+                    let loss = if old.program == nlm::PROGRAM { "cannot lock" } else { "cannot report a reboot" };
+                    tracing::warn!(
+                        "rpcbind lists the machine's own service at {rival}, so NFSv3 clients {loss}; use NFSv4"
+                    );
+                    bindings.retain(|new| new.program != old.program);
+                }
+                Some(rival) => return Err(RegistrationError::Taken(rival)),
+                None => {}
+            }
         }
         let registration = Registration { rpcbind: self, bindings };
         for binding in &registration.bindings {
             registration.rpcbind.call(&Unset { binding: binding.clone() }).await?;
-            if !registration.rpcbind.call(&Set { binding: binding.clone() }).await? {
+            if !registration.rpcbind.call(&Set { binding: binding.clone() }).await? && !is_for_locks(binding) {
                 registration.withdraw().await?;
                 return Err(RegistrationError::Refused);
             }

@@ -9,13 +9,16 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use weft_nfs::wire::portmap::*;
 use weft_nfs::wire::rpc::{self, AcceptStatus, Call, Credentials, Procedure, ReplyError};
-use weft_nfs::wire::{Decoder, List, Opaque, Xdr, mount, nfs3};
+use weft_nfs::wire::{Decoder, List, Opaque, Xdr, mount, nfs3, nlm, nsm};
 use weft_nfs::{RegistrationError, Rpcbind};
 
 use crate::client::*;
 use crate::node::{Node, PATIENCE, limits};
 
-fn over_udp<P: Procedure>(server: SocketAddr, arguments: P) -> Result<P::Reply, ReplyError> {
+/// Two versions of NFS, and MOUNT, NLM and NSM on two transports.
+const ENTRIES: usize = 8;
+
+pub fn over_udp<P: Procedure>(server: SocketAddr, arguments: P) -> Result<P::Reply, ReplyError> {
     let socket = UdpSocket::bind((server.ip(), 0)).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket.connect(server).unwrap();
@@ -39,7 +42,7 @@ fn path(path: &'static str) -> mount::Path {
 }
 
 #[test]
-fn the_portmapper_points_to_nfs_and_mount_in_both_address_families() {
+fn the_portmapper_points_to_every_program_in_both_address_families() {
     for ip in [Ipv4Addr::new(127, 0, 0, 9).into(), Ipv6Addr::LOCALHOST.into()] {
         let node = Node::on(ip, limits());
         let (client, port, address) =
@@ -47,13 +50,15 @@ fn the_portmapper_points_to_nfs_and_mount_in_both_address_families() {
         let port_of = |program, protocol| GetPort { mapping: Mapping { program, version: 3, protocol, port: 0 } };
         assert_eq!(client.call(port_of(nfs3::PROGRAM, TCP)), port);
         assert_eq!(over_udp(node.portmap, port_of(mount::PROGRAM, UDP)), Ok(port));
-        assert_eq!([client.call(port_of(nfs3::PROGRAM, UDP)), client.call(port_of(100_021, TCP))], [0, 0]);
+        assert_eq!([client.call(port_of(nfs3::PROGRAM, UDP)), client.call(port_of(100_011, TCP))], [0, 0]);
+        assert_eq!([client.call(port_of(nlm::PROGRAM, TCP)), client.call(port_of(nsm::PROGRAM, UDP))], [port; 2]);
         assert_eq!(
             over_udp(node.portmap, GetAddress { binding: binding(nfs3::PROGRAM, 4, "tcp6") }),
             Ok(address.clone())
         );
         assert_eq!(client.call(GetVersionAddress { binding: binding(nfs3::PROGRAM, 3, "") }), address);
-        assert_eq!(client.call(GetVersionAddress { binding: binding(nfs3::PROGRAM, 4, "") }), Text::default());
+        assert_eq!(client.call(GetVersionAddress { binding: binding(nfs3::PROGRAM, 4, "") }), address);
+        assert_eq!(client.call(GetVersionAddress { binding: binding(nfs3::PROGRAM, 2, "") }), Text::default());
         let endpoints = client.call(GetAddressList { binding: binding(mount::PROGRAM, 3, "") }).0;
         assert!(endpoints.iter().map(|endpoint| &endpoint.protocol.0).eq(["tcp", "udp"]));
         assert!(client.call(DumpPorts {}).0.contains(&Mapping {
@@ -62,7 +67,7 @@ fn the_portmapper_points_to_nfs_and_mount_in_both_address_families() {
             protocol: TCP,
             port
         }));
-        assert_eq!(client.call(Dump {}).0.iter().filter(|listed| listed.address == address).count(), 3);
+        assert_eq!(client.call(Dump {}).0.iter().filter(|listed| listed.address == address).count(), ENTRIES);
         assert_eq!(
             over_udp(node.nfs, mount::Mount { path: path("/default") }).unwrap().unwrap().root,
             node.client().root()
@@ -163,15 +168,36 @@ async fn registering_replaces_a_dead_servers_entries_but_not_a_live_ones() {
     let restarted = rpcbind.clone().register(first_address).await.unwrap();
     let taken = rpcbind.clone().register(second_address).await;
     assert!(matches!(taken, Err(RegistrationError::Taken(rival)) if rival == first_address));
-    assert_eq!(listed(), [first_address; 3]);
+    assert_eq!(listed(), [first_address; ENTRIES]);
     drop(first);
     let successor = rpcbind.clone().register(second_address).await.unwrap();
     restarted.withdraw().await.unwrap();
-    assert_eq!(listed(), [second_address; 3]);
+    assert_eq!(listed(), [second_address; ENTRIES]);
     let v6 = TcpListener::bind("[::1]:0").unwrap();
     let also_v6 = rpcbind.register(v6.local_addr().unwrap()).await.unwrap();
     successor.withdraw().await.unwrap();
-    assert_eq!(listed(), [v6.local_addr().unwrap(); 3]);
+    assert_eq!(listed(), [v6.local_addr().unwrap(); ENTRIES]);
     also_v6.withdraw().await.unwrap();
     assert_eq!(listed(), []);
+}
+
+#[tokio::test]
+async fn the_machines_own_lockd_keeps_its_entries_and_a_dead_statd_does_not() {
+    let [lockd, statd, own] = [(); 3].map(|()| TcpListener::bind("127.0.0.78:0").unwrap());
+    let [lockd_address, statd_address, address] = [&lockd, &statd, &own].map(|one| one.local_addr().unwrap());
+    let entries = |program, version, at| {
+        ["tcp", "udp"].map(|netid| Binding { address: universal_address(at), ..binding(program, version, netid) })
+    };
+    let of_lockd = entries(nlm::PROGRAM, 4, lockd_address);
+    let table = Arc::new(Mutex::new([of_lockd.clone(), entries(nsm::PROGRAM, 1, statd_address)].concat()));
+    drop(statd);
+    let directory = tempfile::tempdir().unwrap();
+    let rpcbind = Rpcbind { socket: directory.path().join("rpcbind.sock"), address };
+    let (listener, shared) = (UnixListener::bind(&rpcbind.socket).unwrap(), table.clone());
+    std::thread::spawn(move || mock_rpcbind(listener, shared));
+
+    let registration = rpcbind.register(address).await.unwrap();
+    assert_eq!(table.lock().iter().filter(|entry| entry.address == universal_address(address)).count(), ENTRIES - 2);
+    registration.withdraw().await.unwrap();
+    assert_eq!(*table.lock(), of_lockd);
 }

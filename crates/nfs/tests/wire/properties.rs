@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use bytes::{Buf, BufMut, Bytes};
 use weft_nfs::wire::rpc::{self, Procedure};
-use weft_nfs::wire::{Decoder, Encoder, Frame, Framer, MARKER_BYTES, Xdr, mount, nfs3, portmap};
+use weft_nfs::wire::{Decoder, Encoder, Frame, Framer, MARKER_BYTES, Xdr, mount, nfs3, nfs4, nlm, nsm, portmap};
 
 /// Says whether the bytes decode.
 pub type Check = fn(&Bytes) -> bool;
@@ -17,6 +17,7 @@ macro_rules! checks {
                 (stringify!($module::$name), round_trip::<$module::$name>),
                 (stringify!($module::$name::Reply), round_trip::<<$module::$name as Procedure>::Reply>),
             )*)*
+            ("nfs4::Operation", round_trip::<nfs4::Operation>),
             ("rpc::Call", round_trip::<rpc::Call>),
             ("rpc::Reply", round_trip::<rpc::Reply>),
         ];
@@ -26,6 +27,10 @@ macro_rules! checks {
 checks! {
     nfs3: Null GetAttr SetAttr Lookup Access ReadLink Read Write Create MkDir Symlink MkNod Remove RmDir Rename Link
         ReadDir ReadDirPlus FsStat FsInfo PathConf Commit;
+    nfs4: Null Compound CallbackNull Callback;
+    nlm: Null Test Lock Cancel Unlock Granted TestMessage LockMessage CancelMessage UnlockMessage GrantedMessage
+        TestResult LockResult CancelResult UnlockResult GrantedResult Share Unshare UnmonitoredLock FreeAll;
+    nsm: Null Stat Notify;
     mount: Null Mount Dump Unmount UnmountAll Export;
     portmap: Null SetPort UnsetPort GetPort DumpPorts Set Unset GetAddress Dump GetTime GetVersionAddress
         GetAddressList;
