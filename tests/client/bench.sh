@@ -12,7 +12,13 @@ every_profile_completes_and_cleans_up() {
     same "$(bench all --seconds 0.2 --json | jq '[.results[] | select(.operations > 0) | .case] | unique | length')" 9
     same "$(bench fill-random --json | jq '.results[0].written_bytes')" $((8 << 20))
     bench many-files --files 3000 --seconds 0.2
+    bench open-read-close --seconds 0.2
     is_empty
+}
+
+so_does_every_profile_on_version_4_1() {
+    bench() { "$WEFT" bench "$1" "$target" --size 8MiB --nfs-version 4.1 "${@:2}"; }
+    every_profile_completes_and_cleans_up
 }
 
 an_interrupted_run_cleans_up() {
@@ -32,9 +38,11 @@ one_wrong_byte_fails_a_run() {
     on a cold
     on a change_one_byte
     refused 'wrong data: the block at 4997120' bench read-1m --keep checked --operations 8
+    refused 'wrong data: the block at 4997120' bench read-1m --keep checked --operations 8 --nfs-version 4.1
 }
 
 prepare serve_to a
 check every_profile_completes_and_cleans_up
+check so_does_every_profile_on_version_4_1
 check an_interrupted_run_cleans_up
 check one_wrong_byte_fails_a_run

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::content::{BLOCK_BYTES, Content, NOISE_BYTES, Position};
 use crate::engine::{Meter, Work};
-use crate::nfs::{Client, Handle, Stability, Verifier};
+use crate::nfs::{Client, Stability, Verifier, Version};
 
 /// Small files are numbered from one.
 const FILE_NUMBER: u64 = 0;
@@ -20,15 +20,15 @@ type Block = Cell<u8>;
 /// Servers need not order a read and a write that overlap, so random requests avoid blocks in flight.
 const BUSY: u8 = 0x80;
 
-pub struct DataFile<'a> {
-    client: &'a Client,
+pub struct DataFile<'a, V: Version> {
+    client: &'a Client<V>,
     content: &'a Content,
-    pub handle: Handle,
+    pub handle: V::Handle,
     blocks: Vec<Block>,
 }
 
-impl<'a> DataFile<'a> {
-    pub fn new(client: &'a Client, content: &'a Content, handle: Handle, bytes: u64) -> Self {
+impl<'a, V: Version> DataFile<'a, V> {
+    pub fn new(client: &'a Client<V>, content: &'a Content, handle: V::Handle, bytes: u64) -> Self {
         Self { client, content, handle, blocks: vec![Cell::new(0); bytes as usize / BLOCK_BYTES] }
     }
 

@@ -1,4 +1,4 @@
-//! `weft bench`: load against any NFSv3 server, from one thread, with every byte that is read checked.
+//! `weft bench`: load against any NFS server, from one thread, with every byte that is read checked.
 //!
 //! `cases` says what to do, `engine` paces and times it, and [`nfs`] speaks to the target.
 
@@ -22,7 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::cases::{Profile, Session};
 use crate::content::Content;
 use crate::engine::{Engine, Limit};
-use crate::nfs::{Client, Error, Status, Target};
+use crate::nfs::{Client, Error, Status, Target, Version};
 use crate::report::Report;
 
 /// The client keeps up to five bytes for each 4 KiB of the file.
@@ -38,6 +38,9 @@ pub struct Args {
     profile: Profile,
     /// HOST:/PATH or nfs://HOST[:PORT]/PATH[?mountport=PORT]; the portmapper is asked for ports that are not given
     target: Target,
+    /// The protocol; 4.1 follows referrals, and needs no portmapper
+    #[arg(long, default_value = "3")]
+    nfs_version: NfsVersion,
     /// How long to time each case
     #[arg(long, default_value = "5", value_parser = parse_seconds)]
     seconds: Duration,
@@ -64,6 +67,14 @@ pub struct Args {
     json: bool,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum NfsVersion {
+    #[value(name = "3")]
+    V3,
+    #[value(name = "4.1")]
+    V41,
+}
+
 fn parse_seconds(text: &str) -> Result<Duration> {
     let seconds = text.trim().trim_end_matches('s').parse().ok().filter(|&seconds| seconds > 0.0);
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).context("give a number above zero")
@@ -77,9 +88,16 @@ fn file_size(text: &str) -> Result<u64> {
 
 /// Succeeds when the run completes, whatever its score.
 pub fn run(args: Args) -> Result<()> {
+    match args.nfs_version {
+        NfsVersion::V3 => run_on(&args, Client::mount(&args.target, args.connections)),
+        NfsVersion::V41 => run_on(&args, Client::mount_v41(&args.target, args.connections)),
+    }
+}
+
+fn run_on<V: Version>(args: &Args, mount: impl Future<Output = Result<Client<V>, Error>>) -> Result<()> {
     let engine = Engine { server_pid: args.server_pid, ..Engine::default() };
     let report = weft_runtime::block_on(async {
-        let client = Client::mount(&args.target, args.connections).await.context("cannot mount the target")?;
+        let client = mount.await.context("cannot mount the target")?;
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let signals = async {
             loop {
@@ -90,13 +108,18 @@ pub fn run(args: Args) -> Result<()> {
                 eprintln!("Stopping and cleaning up. Press Ctrl-C again to leave at once.");
             }
         };
-        tokio::select! { report = run_in_directory(&args, &engine, &client) => report, ended = signals => ended }
+        let run = async {
+            let report = run_in_directory(args, &engine, &client).await;
+            client.version.unmount().await;
+            report
+        };
+        tokio::select! { report = run => report, ended = signals => ended }
     })??;
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-async fn run_in_directory(args: &Args, engine: &Engine, client: &Client) -> Result<Report> {
+async fn run_in_directory<V: Version>(args: &Args, engine: &Engine, client: &Client<V>) -> Result<Report> {
     let name = args.keep.as_ref().map_or_else(|| cases::unique_name("weft-bench"), |name| format!("weft-bench-{name}"));
     let made = match client.mkdir(&client.root(), &name).await {
         Err(Error::Status(Status::Exist)) if args.keep.is_some() => client.lookup(&client.root(), &name).await,
@@ -113,9 +136,16 @@ async fn run_in_directory(args: &Args, engine: &Engine, client: &Client) -> Resu
     };
     let report = async {
         let results = session.run(&args.profile.expand()).await?;
-        let space = client.fsstat().await?;
+        let space = client.version.space(&client.root()).await?;
         let (total_bytes, free_bytes) = (space.total_bytes, space.available_bytes);
-        Ok(Report { connections: args.connections, file_bytes: args.size, total_bytes, free_bytes, results })
+        Ok(Report {
+            nfs_version: V::NAME,
+            connections: args.connections,
+            file_bytes: args.size,
+            total_bytes,
+            free_bytes,
+            results,
+        })
     };
     let report = report.await;
     if args.keep.is_none()

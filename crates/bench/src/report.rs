@@ -13,6 +13,7 @@ const CLIENT_BUSY_PERCENT: f64 = 90.0;
 
 #[derive(Serialize)]
 pub struct Report {
+    pub nfs_version: &'static str,
     pub connections: usize,
     pub file_bytes: u64,
     /// What `df` shows at the end, before cleaning up.
@@ -73,7 +74,8 @@ impl fmt::Display for Report {
         writeln!(formatter, "{table}\n")?;
         write!(
             formatter,
-            "NFSv3, {} connections, --size {}. Data is incompressible, writes are durable, reads are checked.",
+            "NFSv{}, {} connections, --size {}. Data is incompressible, writes are durable, reads are checked.",
+            self.nfs_version,
             self.connections,
             ByteSize(self.file_bytes)
         )?;

@@ -40,6 +40,20 @@ macro_rules! replicated {
     };
 }
 
+/// Over NFSv4.1, a case has its target against Ganesha, and stays within 15% of NFSv3.
+macro_rules! v41 {
+    ($profile:literal, $ratio:literal) => {
+        Case(
+            concat!("v41-", $profile),
+            Scenario::V41,
+            &[
+                Row::against_ganesha(concat!("v41-", $profile), $ratio),
+                Row::against(concat!("v41-", $profile), concat!("NFSv3 ", $profile), 0.85),
+            ],
+        )
+    };
+}
+
 const CASES: &[Case] = &[
     Case("write-1m", Scenario::Cached, &[Row::against_ganesha("write-1m", 1.3)]),
     Case("read-1m", Scenario::Cached, &[Row::against_ganesha("read-1m", 1.0)]),
@@ -50,6 +64,16 @@ const CASES: &[Case] = &[
     Case("sync-write-4k", Scenario::Cached, &[Row::against_ganesha("sync-write-4k", 6.0)]),
     Case("mixed-8k", Scenario::Cached, &[Row::against_ganesha("mixed-8k", 4.0)]),
     Case("small-files", Scenario::Cached, &[Row::against_ganesha("small-files", 4.0)]),
+    v41!("write-1m", 1.3),
+    v41!("read-1m", 1.0),
+    v41!("read-4k-q1", 1.0),
+    v41!("read-4k", 2.5),
+    v41!("getattr", 2.5),
+    v41!("sync-write-4k-q1", 1.3),
+    v41!("sync-write-4k", 6.0),
+    v41!("mixed-8k", 4.0),
+    v41!("small-files", 4.0),
+    v41!("open-read-close", 4.0),
     Case("uncached-read", Scenario::Uncached, &[Row::against_ganesha("uncached-read", 2.0)]),
     Case(
         "cold-read",
@@ -96,12 +120,16 @@ const CASES: &[Case] = &[
 ];
 
 /// Names for several cases at once.
-const GROUPS: [(&str, Scenario); 3] =
-    [("cached", Scenario::Cached), ("cluster", Scenario::Replicated), ("failover", Scenario::Failover)];
+const GROUPS: [(&str, Scenario); 4] = [
+    ("cached", Scenario::Cached),
+    ("v41", Scenario::V41),
+    ("cluster", Scenario::Replicated),
+    ("failover", Scenario::Failover),
+];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to measure; `cached`, `cluster` and `failover` are groups [default: cached]
+    /// What to measure; `cached`, `v41`, `cluster` and `failover` are groups [default: cached]
     #[arg(value_parser = PossibleValuesParser::new(CASES.iter().map(|case| case.0).chain(GROUPS.map(|group| group.0)).chain(["all"])))]
     cases: Vec<String>,
     /// Run one server only
@@ -123,6 +151,9 @@ struct Settings {
     /// Timed seconds in each run
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     seconds: u32,
+    /// Size of the data file in the cached and v41 groups
+    #[arg(long, default_value_t = trial::FILE_MIB, value_parser = value_parser!(u64).range(1..))]
+    file_mib: u64,
     /// Files in the many-files case
     #[arg(long, default_value_t = 10_000_000)]
     files: u64,

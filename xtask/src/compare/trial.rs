@@ -17,7 +17,7 @@ use crate::shell::{Run, command};
 pub const READ_LIMIT: &str = "lower of disk and cache";
 const MIB: u64 = 1 << 20;
 /// The default size of `weft bench`'s file.
-const FILE_MIB: u64 = 1024;
+pub const FILE_MIB: u64 = 1024;
 const FULL_POOL_USED_PERCENT: u64 = 80;
 /// Long enough to hold several rounds of the cleaner and of checkpoints.
 const STEADY_SECONDS_MIN: u32 = 20;
@@ -26,6 +26,8 @@ const STEADY_SECONDS_MIN: u32 = 20;
 pub enum Scenario {
     /// The profile of the case's name, on data that fits the cache.
     Cached,
+    /// The same over NFSv4.1, and for Weft over NFSv3 too.
+    V41,
     Uncached,
     ColdRead,
     FullPool,
@@ -41,7 +43,7 @@ pub enum Scenario {
 impl Scenario {
     pub fn servers(self) -> &'static [Kind] {
         match self {
-            Self::Cached | Self::Uncached => &[Kind::Ganesha, Kind::Weft],
+            Self::Cached | Self::V41 | Self::Uncached => &[Kind::Ganesha, Kind::Weft],
             Self::Replicated => &[Kind::Gluster, Kind::Cephfs, Kind::Weft],
             _ => &[Kind::Weft],
         }
@@ -128,7 +130,8 @@ impl Trial {
         let memory_mib = self.scenario.memory_mib();
 
         let samples = match self.scenario {
-            Scenario::Cached => self.single(&self.case),
+            Scenario::Cached => self.single(&format!("{} --size {}MiB", self.case, self.settings.file_mib)),
+            Scenario::V41 => self.v41(),
             Scenario::Uncached => self.single(&format!("read-4k --size {}MiB", 8 * memory_mib)),
             Scenario::ColdRead => self.cold_read(),
             Scenario::FullPool => self.full_pool(),
@@ -147,6 +150,18 @@ impl Trial {
         let node = (self.kind == Kind::Weft).then(|| self.node(None)).transpose()?;
         let endpoint = node.as_ref().map_or_else(Endpoint::peer, |node| Ok(node.endpoint()))?;
         Ok(vec![(self.case.clone(), self.timed(&endpoint, arguments)?)])
+    }
+
+    fn v41(&self) -> Result<Labelled> {
+        let profile = self.case.trim_start_matches("v41-");
+        let arguments = format!("{profile} --size {}MiB", self.settings.file_mib);
+        let mut samples = self.single(&format!("{arguments} --nfs-version 4.1"))?;
+        if self.kind == Kind::Weft {
+            // The second node must not pay for the removal of the first one's files.
+            command("sync --file-system").arg(folder()?).run()?;
+            samples.push((format!("NFSv3 {profile}"), self.timed(&self.node(None)?.endpoint(), &arguments)?));
+        }
+        Ok(samples)
     }
 
     fn cold_read(&self) -> Result<Labelled> {

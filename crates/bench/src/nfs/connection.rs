@@ -32,6 +32,12 @@ const CONNECT_TIME_MAX: Duration = Duration::from_secs(10);
 /// The source ports that Linux's own client uses.
 const RESERVED_PORTS: std::ops::Range<u16> = 665..1024;
 
+/// Several to one server. They take turns, as with Linux's `nconnect`.
+pub struct Connections {
+    pub all: Vec<Connection>,
+    turn: Cell<usize>,
+}
+
 pub struct Connection {
     state: Rc<State>,
     driver: JoinHandle<()>,
@@ -64,8 +70,39 @@ impl Drop for Pending<'_> {
     }
 }
 
+impl Connections {
+    /// To the first of the host's addresses that answers.
+    pub async fn open(host: &str, port: u16, credentials: &Credentials, count: usize) -> Result<Self, Error> {
+        let unknown = |cause: String| Error::Connection(format!("cannot find the host {host:?}: {cause}"));
+        let mut failure = unknown("it has no address".to_owned());
+        for address in tokio::net::lookup_host((host, port)).await.map_err(|error| unknown(error.to_string()))? {
+            let mut all = match Connection::open(address, credentials.clone()).await {
+                Ok(first) => vec![first],
+                Err(error) => {
+                    failure = error;
+                    continue;
+                }
+            };
+            while all.len() < count {
+                all.push(Connection::open(address, credentials.clone()).await?);
+            }
+            return Ok(Self { all, turn: Cell::new(0) });
+        }
+        Err(failure)
+    }
+
+    /// The index of the one whose turn it is.
+    pub fn take_turn(&self) -> usize {
+        self.turn.replace((self.turn.get() + 1) % self.all.len())
+    }
+
+    pub fn call<P: Procedure>(&self, arguments: P) -> impl Future<Output = Result<P::Reply, Error>> {
+        self.all[self.take_turn()].call(arguments)
+    }
+}
+
 impl Connection {
-    pub async fn open(address: SocketAddr, credentials: Credentials) -> Result<Self, Error> {
+    async fn open(address: SocketAddr, credentials: Credentials) -> Result<Self, Error> {
         let opened = async {
             let stream = tokio::time::timeout(CONNECT_TIME_MAX, connect(address)).await??;
             stream.set_nodelay(true)?;
@@ -86,7 +123,12 @@ impl Connection {
         Ok(Self { state: state.clone(), driver: tokio::task::spawn_local(async move { state.drive(reader).await }) })
     }
 
-    pub async fn call<P: Procedure>(&self, arguments: P) -> Result<P::Reply, Error> {
+    async fn call<P: Procedure>(&self, arguments: P) -> Result<P::Reply, Error> {
+        Ok(rpc::decode_reply::<P>(&self.exchange(arguments).await?)?)
+    }
+
+    /// Gives the reply's whole record.
+    pub async fn exchange(&self, arguments: impl Procedure) -> Result<Bytes, Error> {
         let state = &*self.state;
         let pending = Pending(state, state.last_xid.get().wrapping_add(1));
         state.last_xid.set(pending.1);
@@ -107,7 +149,7 @@ impl Connection {
                 }
             }
         });
-        Ok(rpc::decode_reply::<P>(&record.await?)?)
+        record.await
     }
 }
 

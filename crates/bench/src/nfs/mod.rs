@@ -1,94 +1,69 @@
-//! A pipelined NFSv3 client for one thread, with no cache and no retries.
+//! A pipelined NFS client for one thread, with no cache. It sends no call again whose outcome is unknown.
 //!
 //! Use it inside [`weft_runtime::block_on`]. Every method takes `&self`: join many calls to have them in flight together.
+//! [`Client`] is what all versions share, and a [`Version`] makes the single calls.
 
 mod connection;
+mod error;
+mod session;
 mod target;
-
-use std::cell::Cell;
-use std::net::SocketAddr;
+mod v3;
+mod v41;
 
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rustix::io::Errno;
-use weft_nfs::TRANSFER_BYTES_MAX;
 pub use weft_nfs::wire::Handle;
-use weft_nfs::wire::nfs3::{self, CreateHow, EntryPlus, Failure, FileType, NewAttributes, Place};
 pub use weft_nfs::wire::nfs3::{Attributes, Stability, Status, Verifier};
-use weft_nfs::wire::rpc::{Credentials, Procedure, ReplyError, User};
-use weft_nfs::wire::{Opaque, mount, portmap};
+use weft_nfs::wire::nfs4::WriteOk as Written;
+use weft_nfs::wire::rpc::{Credentials, User};
 
-use self::connection::Connection;
+pub use self::error::Error;
 pub use self::target::{BadTarget, Target};
+pub use self::v3::V3;
+pub use self::v41::V41;
 
-/// What Linux asks for in one READDIRPLUS when a program lists with glibc's buffer.
+/// What Linux asks for in one call when a program lists with glibc's buffer.
 const LISTING_BYTES: u32 = 32 << 10;
 const REMOVALS_IN_FLIGHT: usize = 64;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the server answered: {}", in_words(*.0))]
-    Status(Status),
-    /// Whether the calls in flight took effect is unknown.
-    #[error("the connection failed: {0}")]
-    Connection(String),
-    #[error("the server refused the mount: {}", refusal_in_words(*.0))]
-    Mount(mount::Status),
-    #[error("no port is known for {0} ({1}): give the ports, as in nfs://HOST:2049/PATH?mountport=2049")]
-    NoPort(&'static str, String),
-    #[error(transparent)]
-    Reply(#[from] ReplyError),
-    #[error("the server broke the protocol: {0}")]
-    Protocol(&'static str),
+/// The calls of one version of the protocol. A file is read and written by the handle that opened or created it.
+#[expect(async_fn_in_trait, reason = "the client stays on one thread")]
+pub trait Version {
+    const NAME: &str;
+    type Handle: Clone;
+    type Entry;
+
+    async fn size(&self, file: &Self::Handle) -> Result<u64, Error>;
+    async fn space(&self, root: &Self::Handle) -> Result<Space, Error>;
+    async fn lookup(&self, directory: &Self::Handle, name: Bytes) -> Result<Self::Handle, Error>;
+    async fn open(&self, directory: &Self::Handle, name: Bytes, writes: bool) -> Result<Self::Handle, Error>;
+    async fn create(&self, directory: &Self::Handle, name: Bytes, mode: u32) -> Result<Self::Handle, Error>;
+    async fn close(&self, file: &Self::Handle) -> Result<(), Error>;
+    async fn mkdir(&self, directory: &Self::Handle, name: Bytes, mode: u32) -> Result<Self::Handle, Error>;
+    /// As much as one call gives, and whether the file ends there.
+    async fn read(&self, file: &Self::Handle, offset: u64, count: u32) -> Result<(Bytes, bool), Error>;
+    fn write_bytes_max(&self, file: &Self::Handle) -> u32;
+    async fn write(
+        &self,
+        file: &Self::Handle,
+        offset: u64,
+        data: Bytes,
+        stability: Stability,
+    ) -> Result<Written, Error>;
+    async fn commit(&self, file: &Self::Handle) -> Result<Verifier, Error>;
+    async fn remove(&self, directory: &Self::Handle, name: Bytes) -> Result<(), Error>;
+    async fn rmdir(&self, directory: &Self::Handle, name: Bytes) -> Result<(), Error>;
+    async fn rename(&self, from: &Self::Handle, old: Bytes, to: &Self::Handle, new: Bytes) -> Result<(), Error>;
+    async fn list(&self, directory: &Self::Handle, cursor: &Cursor) -> Result<(Vec<Self::Entry>, Cursor), Error>;
+    fn name(listed: &Self::Entry) -> &Bytes;
+    async fn is_directory(&self, parent: &Self::Handle, listed: &Self::Entry) -> Result<bool, Error>;
+    /// Spares the server from remembering this client until its lease is over.
+    async fn unmount(&self);
 }
 
-fn in_words(status: Status) -> String {
-    let errno = match status {
-        Status::Perm => Errno::PERM,
-        Status::NoEnt => Errno::NOENT,
-        Status::Io => Errno::IO,
-        Status::Access => Errno::ACCESS,
-        Status::Exist => Errno::EXIST,
-        Status::NotDir => Errno::NOTDIR,
-        Status::IsDir => Errno::ISDIR,
-        Status::Inval => Errno::INVAL,
-        Status::FBig => Errno::FBIG,
-        Status::NoSpc => Errno::NOSPC,
-        Status::RoFs => Errno::ROFS,
-        Status::MLink => Errno::MLINK,
-        Status::NameTooLong => Errno::NAMETOOLONG,
-        Status::NotEmpty => Errno::NOTEMPTY,
-        Status::DQuot => Errno::DQUOT,
-        Status::Stale | Status::BadHandle => Errno::STALE,
-        Status::NotSupp => Errno::OPNOTSUPP,
-        Status::ServerFault => Errno::REMOTEIO,
-        Status::Jukebox => Errno::AGAIN,
-        _ => return format!("an error that no request here should cause ({status:?})"),
-    };
-    errno.to_string()
-}
-
-fn refusal_in_words(status: mount::Status) -> &'static str {
-    match status {
-        mount::Status::Perm | mount::Status::Access => "check that it admits this address and source port",
-        mount::Status::Io | mount::Status::ServerFault => "it cannot serve that path now; see its log",
-        _ => "it exports no such directory; check the path",
-    }
-}
-
-impl<A> From<Failure<A>> for Error {
-    fn from(failure: Failure<A>) -> Self {
-        Self::Status(failure.status)
-    }
-}
-
-pub struct Client {
-    connections: Vec<Connection>,
-    turn: Cell<usize>,
-    root: Handle,
-    /// Of one call.
-    read_bytes_max: u32,
-    write_bytes_max: u32,
+pub struct Client<V: Version = V3> {
+    pub version: V,
+    root: V::Handle,
 }
 
 /// A directory listing under way.
@@ -99,81 +74,45 @@ pub struct Cursor {
     pub ended: bool,
 }
 
-impl Client {
-    /// Mounts as the user who runs this process.
-    pub async fn mount(target: &Target, connection_count: usize) -> Result<Self, Error> {
-        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let credentials = Credentials::System(User { uid, gid, ..User::default() });
+pub struct Space {
+    pub total_bytes: u64,
+    pub available_bytes: u64,
+}
 
-        // A server that is given by its port may have MOUNT there too, as Weft does, and the portmapper may be another's.
-        let root = match find_root(target, target.mount_port.or(target.nfs_port), &credentials).await {
-            Err(Error::Reply(ReplyError::NotRun(_))) if target.mount_port.is_none() => {
-                find_root(target, None, &credentials).await
-            }
-            found => found,
-        }?;
-        let port = find_port(target, target.nfs_port, "NFS", nfs3::PROGRAM).await?;
-        let (first, address) = open(target, port, &credentials).await?;
-        let limits = first.call(nfs3::FsInfo { root }).await??;
-        let [read_bytes_max, write_bytes_max] =
-            [limits.reads, limits.writes].map(|limits| limits.bytes_max.clamp(1, TRANSFER_BYTES_MAX as u32));
-        let mut connections = vec![first];
-        while connections.len() < connection_count {
-            connections.push(Connection::open(address, credentials.clone()).await?);
-        }
-        Ok(Self { connections, turn: Cell::new(0), root, read_bytes_max, write_bytes_max })
+impl<V: Version> Client<V> {
+    pub fn root(&self) -> V::Handle {
+        self.root.clone()
     }
 
-    pub fn root(&self) -> Handle {
-        self.root
+    pub async fn lookup(&self, directory: &V::Handle, name: impl AsRef<[u8]>) -> Result<V::Handle, Error> {
+        self.version.lookup(directory, owned(name)).await
     }
 
-    /// Any procedure. Connections take turns, as with Linux's `nconnect`.
-    pub fn call<P: Procedure>(&self, arguments: P) -> impl Future<Output = Result<P::Reply, Error>> {
-        self.connections[self.turn.replace((self.turn.get() + 1) % self.connections.len())].call(arguments)
+    /// A file that exists. It must not be open already.
+    pub async fn open(&self, directory: &V::Handle, name: impl AsRef<[u8]>, writes: bool) -> Result<V::Handle, Error> {
+        self.version.open(directory, owned(name), writes).await
     }
 
-    pub async fn getattr(&self, object: &Handle) -> Result<Attributes, Error> {
-        Ok(self.call(nfs3::GetAttr { object: *object }).await??)
+    /// Leaves it open. Fails if the name exists.
+    pub async fn create(&self, directory: &V::Handle, name: impl AsRef<[u8]>) -> Result<V::Handle, Error> {
+        self.version.create(directory, owned(name), 0o644).await
     }
 
-    pub async fn fsstat(&self) -> Result<nfs3::FsStatOk, Error> {
-        Ok(self.call(nfs3::FsStat { root: self.root }).await??)
+    pub async fn close(&self, file: &V::Handle) -> Result<(), Error> {
+        self.version.close(file).await
     }
 
-    pub async fn lookup(&self, directory: &Handle, name: impl AsRef<[u8]>) -> Result<Handle, Error> {
-        Ok(self.call(nfs3::Lookup { place: place(directory, name) }).await??.object)
-    }
-
-    /// Fails if the name exists.
-    pub async fn create(&self, directory: &Handle, name: impl AsRef<[u8]>) -> Result<Handle, Error> {
-        let how = CreateHow::Guarded(with_mode(0o644));
-        let created = self.call(nfs3::Create { place: place(directory, &name), how }).await??;
-        self.handle_of(created.object, directory, name).await
-    }
-
-    pub async fn mkdir(&self, directory: &Handle, name: impl AsRef<[u8]>) -> Result<Handle, Error> {
-        let created = self.call(nfs3::MkDir { place: place(directory, &name), attributes: with_mode(0o755) }).await??;
-        self.handle_of(created.object, directory, name).await
-    }
-
-    /// A server may leave a handle out of a reply.
-    async fn handle_of(&self, given: Option<Handle>, parent: &Handle, name: impl AsRef<[u8]>) -> Result<Handle, Error> {
-        match given {
-            Some(handle) => Ok(handle),
-            None => self.lookup(parent, name).await,
-        }
+    pub async fn mkdir(&self, directory: &V::Handle, name: impl AsRef<[u8]>) -> Result<V::Handle, Error> {
+        self.version.mkdir(directory, owned(name), 0o755).await
     }
 
     /// In as many calls as the server needs. Short only at the end of the file.
-    pub async fn read(&self, file: &Handle, offset: u64, count: u32) -> Result<Bytes, Error> {
+    pub async fn read(&self, file: &V::Handle, offset: u64, count: u32) -> Result<Bytes, Error> {
         let mut whole = Vec::new();
         loop {
             let (offset, left) = (offset + whole.len() as u64, count - whole.len() as u32);
-            let mut read =
-                self.call(nfs3::Read { file: *file, offset, count: left.min(self.read_bytes_max) }).await??;
-            let part = read.data.pop().unwrap_or_default();
-            if !read.eof && part.len() < left as usize {
+            let (part, is_end) = self.version.read(file, offset, left).await?;
+            if !is_end && part.len() < left as usize {
                 if part.is_empty() {
                     return Err(Error::Protocol("a read neither goes on nor ends"));
                 }
@@ -187,16 +126,15 @@ impl Client {
     /// In as many calls as the server needs. Fails unless it says that all is at least as stable as was asked.
     pub async fn write(
         &self,
-        file: &Handle,
+        file: &V::Handle,
         mut offset: u64,
         mut data: Bytes,
         stability: Stability,
     ) -> Result<Verifier, Error> {
         let mut verifier = None;
         loop {
-            let count = self.write_bytes_max.min(data.len() as u32);
-            let part = nfs3::Write { file: *file, offset, count, stability, data: data.slice(..count as usize) };
-            let written = self.call(part).await??;
+            let count = self.version.write_bytes_max(file).min(data.len() as u32);
+            let written = self.version.write(file, offset, data.slice(..count as usize), stability).await?;
             if !(count.min(1)..=count).contains(&written.count) {
                 return Err(Error::Protocol("it took none of a write, or more than all"));
             } else if (written.committed as u8) < stability as u8 {
@@ -212,48 +150,40 @@ impl Client {
         }
     }
 
-    pub async fn commit(&self, file: &Handle) -> Result<Verifier, Error> {
-        Ok(self.call(nfs3::Commit { file: *file, offset: 0, count: 0 }).await??.verifier)
+    pub async fn commit(&self, file: &V::Handle) -> Result<Verifier, Error> {
+        self.version.commit(file).await
     }
 
-    pub async fn remove(&self, directory: &Handle, name: impl AsRef<[u8]>) -> Result<(), Error> {
-        self.call(nfs3::Remove { place: place(directory, name) }).await??;
-        Ok(())
+    pub async fn remove(&self, directory: &V::Handle, name: impl AsRef<[u8]>) -> Result<(), Error> {
+        self.version.remove(directory, owned(name)).await
     }
 
-    pub async fn rmdir(&self, directory: &Handle, name: impl AsRef<[u8]>) -> Result<(), Error> {
-        self.call(nfs3::RmDir { place: place(directory, name) }).await??;
-        Ok(())
+    pub async fn rmdir(&self, directory: &V::Handle, name: impl AsRef<[u8]>) -> Result<(), Error> {
+        self.version.rmdir(directory, owned(name)).await
     }
 
     pub async fn rename(
         &self,
-        from: &Handle,
+        from: &V::Handle,
         old_name: impl AsRef<[u8]>,
-        to: &Handle,
+        to: &V::Handle,
         new_name: impl AsRef<[u8]>,
     ) -> Result<(), Error> {
-        self.call(nfs3::Rename { from: place(from, old_name), to: place(to, new_name) }).await??;
-        Ok(())
+        self.version.rename(from, owned(old_name), to, owned(new_name)).await
     }
 
     /// The next entries of a directory, without `.` and `..`.
-    pub async fn list_more(&self, directory: &Handle, cursor: &mut Cursor) -> Result<Vec<EntryPlus>, Error> {
-        let (&Cursor { cookie, verifier, .. }, count) = (&*cursor, LISTING_BYTES);
-        let arguments = nfs3::ReadDirPlus { directory: *directory, cookie, verifier, directory_count: count, count };
-        let page = self.call(arguments).await??;
-        let mut entries = page.entries.0;
-        let cookie = match entries.last() {
-            Some(last) => last.entry.cookie,
-            None if page.eof => cookie,
-            None => return Err(Error::Protocol("its listing neither goes on nor ends")),
-        };
-        *cursor = Cursor { cookie, verifier: page.verifier, ended: page.eof };
-        entries.retain(|listed| !matches!(&*listed.entry.name, b"." | b".."));
+    pub async fn list_more(&self, directory: &V::Handle, cursor: &mut Cursor) -> Result<Vec<V::Entry>, Error> {
+        let (mut entries, next) = self.version.list(directory, cursor).await?;
+        if entries.is_empty() && !next.ended {
+            return Err(Error::Protocol("its listing neither goes on nor ends"));
+        }
+        *cursor = next;
+        entries.retain(|listed| !matches!(&V::name(listed)[..], b"." | b".."));
         Ok(entries)
     }
 
-    pub async fn list(&self, directory: &Handle) -> Result<Vec<EntryPlus>, Error> {
+    pub async fn list(&self, directory: &V::Handle) -> Result<Vec<V::Entry>, Error> {
         let (mut entries, mut cursor) = (Vec::new(), Cursor::default());
         while !cursor.ended {
             entries.extend(self.list_more(directory, &mut cursor).await?);
@@ -262,67 +192,26 @@ impl Client {
     }
 
     /// Removes a directory and all that is in it.
-    pub async fn remove_tree(&self, parent: &Handle, name: &[u8]) -> Result<(), Error> {
+    pub async fn remove_tree(&self, parent: &V::Handle, name: &[u8]) -> Result<(), Error> {
         let directory = self.lookup(parent, name).await?;
         let mut files = Vec::new();
-        for EntryPlus { entry, attributes, .. } in self.list(&directory).await? {
-            let attributes = match attributes {
-                Some(attributes) => attributes,
-                None => self.getattr(&self.lookup(&directory, &entry.name).await?).await?,
-            };
-            match attributes.file_type {
-                FileType::Directory => Box::pin(self.remove_tree(&directory, &entry.name)).await?,
-                _ => files.push(entry.name),
+        for listed in self.list(&directory).await? {
+            match self.version.is_directory(&directory, &listed).await? {
+                true => Box::pin(self.remove_tree(&directory, V::name(&listed))).await?,
+                false => files.push(V::name(&listed).clone()),
             }
         }
         let removals = stream::iter(files).map(Ok);
-        removals.try_for_each_concurrent(REMOVALS_IN_FLIGHT, |name| self.remove(&directory, name)).await?;
+        removals.try_for_each_concurrent(REMOVALS_IN_FLIGHT, |name| self.version.remove(&directory, name)).await?;
         self.rmdir(parent, name).await
     }
 }
 
-fn place(directory: &Handle, name: impl AsRef<[u8]>) -> Place {
-    Place { directory: *directory, name: Bytes::copy_from_slice(name.as_ref()) }
+fn owned(bytes: impl AsRef<[u8]>) -> Bytes {
+    Bytes::copy_from_slice(bytes.as_ref())
 }
 
-fn with_mode(mode: u32) -> NewAttributes {
-    NewAttributes { mode: Some(mode), ..NewAttributes::default() }
-}
-
-/// Connects to the first of the host's addresses that answers.
-async fn open(target: &Target, port: u16, credentials: &Credentials) -> Result<(Connection, SocketAddr), Error> {
-    let unknown = |cause: String| Error::Connection(format!("cannot find the host {:?}: {cause}", target.host));
-    let addresses = tokio::net::lookup_host((target.host.as_str(), port)).await;
-    let mut failure = unknown("it has no address".to_owned());
-    for address in addresses.map_err(|error| unknown(error.to_string()))? {
-        match Connection::open(address, credentials.clone()).await {
-            Ok(connection) => return Ok((connection, address)),
-            Err(error) => failure = error,
-        }
-    }
-    Err(failure)
-}
-
-async fn find_root(target: &Target, given_port: Option<u16>, credentials: &Credentials) -> Result<Handle, Error> {
-    let port = find_port(target, given_port, "MOUNT", mount::PROGRAM).await?;
-    let (connection, _) = open(target, port, credentials).await?;
-    let path = Opaque(target.path.clone().into());
-    let root = connection.call(mount::Mount { path: path.clone() }).await?.map_err(Error::Mount)?.root;
-    // The handle stays good. This only takes us off the list that `showmount` prints.
-    connection.call(mount::Unmount { path }).await?;
-    Ok(root)
-}
-
-async fn find_port(target: &Target, given: Option<u16>, name: &'static str, program: u32) -> Result<u16, Error> {
-    if let Some(port) = given {
-        return Ok(port);
-    }
-    let mapping = portmap::Mapping { program, version: nfs3::VERSION, protocol: portmap::TCP, port: 0 };
-    let asked =
-        async { open(target, portmap::PORT, &Credentials::None).await?.0.call(portmap::GetPort { mapping }).await };
-    match asked.await.map(u16::try_from) {
-        Ok(Ok(port @ 1..)) => Ok(port),
-        Ok(_) => Err(Error::NoPort(name, "the portmapper does not list it".to_owned())),
-        Err(error) => Err(Error::NoPort(name, format!("asking the portmapper, {error}"))),
-    }
+fn own_user() -> Credentials {
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    Credentials::System(User { uid, gid, ..User::default() })
 }
