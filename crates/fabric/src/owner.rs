@@ -19,7 +19,9 @@ use crate::limits::WATCH_INTERVAL;
 use crate::member::Member;
 use crate::request::Operation;
 use crate::upkeep::DELETIONS_AT_ONCE;
-use crate::{Copies, Error, Extent, ExtentId, ExtentStatus, Fabric, Room, Sequence, ShardId, StreamKind, recovery};
+use crate::{
+    Copies, Error, Extent, ExtentId, ExtentStatus, Fabric, NodeId, Room, Sequence, ShardId, StreamKind, recovery,
+};
 
 /// A sealed file keeps an unused end of up to this fraction, since only a file of full size can be recycled.
 pub(crate) const UNUSED_FRACTION_MAX: u32 = 32;
@@ -63,7 +65,12 @@ impl Fabric {
 
     /// Adds [`Fabric::create_shard`] to another change.
     pub fn with_new_shard(&self, transaction: Transaction, shard: ShardId) -> Transaction {
-        let record = OwnerRecord { epoch: 0, holder: self.shared.node };
+        self.with_shard_of(transaction, shard, self.shared.node)
+    }
+
+    /// As [`Fabric::with_new_shard`], for any node.
+    pub fn with_shard_of(&self, transaction: Transaction, shard: ShardId, holder: NodeId) -> Transaction {
+        let record = OwnerRecord { epoch: 0, holder };
         transaction.expect(owner_key(shard), None).put(owner_key(shard), record.encode())
     }
 

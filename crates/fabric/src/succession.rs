@@ -101,32 +101,33 @@ impl Fabric {
         let is_reached = |node: &NodeId| *node == this || is_isolated || live.get(node).is_some_and(|it| it.1);
         let mut wanted = BTreeMap::new();
         for homes in groups {
-        let mut counts: BTreeMap<_, usize> =
-            live.keys().filter(|it| is_willing(it) && is_reached(it)).map(|&it| (it, 0)).collect();
-        for (shard, home) in homes {
-            let stays = live_holder(shard).filter(|it| is_willing(it) || (*it == this && !live.contains_key(it)));
-            if let Some(node) = home.filter(|home| counts.contains_key(home)).or(stays) {
-                counts.entry(node).and_modify(|count| *count += 1);
-                wanted.insert(*shard, node);
-            }
-        }
-        for shard in homes.keys() {
-            let rank = |(node, count): (&NodeId, &usize)| (*count, xxh3_64(&(node.0 ^ shard.0).to_le_bytes()), *node);
-            let least = counts.iter().map(rank).min();
-            let is_too_many = |(least, ..): &(usize, u64, NodeId)| match wanted.get(shard) {
-                None => true,
-                Some(node) if homes[shard] == Some(*node) || age(shard) < STAY_MIN => false,
-                Some(node) => {
-                    counts.get(node).is_some_and(|&count| count >= least + 2 && Some(&count) == counts.values().max())
+            let mut counts: BTreeMap<_, usize> =
+                live.keys().filter(|it| is_willing(it) && is_reached(it)).map(|&it| (it, 0)).collect();
+            for (shard, home) in homes {
+                let stays = live_holder(shard).filter(|it| is_willing(it) || (*it == this && !live.contains_key(it)));
+                if let Some(node) = home.filter(|home| counts.contains_key(home)).or(stays) {
+                    counts.entry(node).and_modify(|count| *count += 1);
+                    wanted.insert(*shard, node);
                 }
-            };
-            if let Some((.., node)) = least.filter(is_too_many) {
-                if let Some(before) = wanted.insert(*shard, node) {
-                    counts.entry(before).and_modify(|count| *count -= 1);
-                }
-                counts.entry(node).and_modify(|count| *count += 1);
             }
-        }
+            for shard in homes.keys() {
+                let rank =
+                    |(node, count): (&NodeId, &usize)| (*count, xxh3_64(&(node.0 ^ shard.0).to_le_bytes()), *node);
+                let least = counts.iter().map(rank).min();
+                let is_too_many = |(least, ..): &(usize, u64, NodeId)| match wanted.get(shard) {
+                    None => true,
+                    Some(node) if homes[shard] == Some(*node) || age(shard) < STAY_MIN => false,
+                    Some(node) => counts
+                        .get(node)
+                        .is_some_and(|&count| count >= least + 2 && Some(&count) == counts.values().max()),
+                };
+                if let Some((.., node)) = least.filter(is_too_many) {
+                    if let Some(before) = wanted.insert(*shard, node) {
+                        counts.entry(before).and_modify(|count| *count -= 1);
+                    }
+                    counts.entry(node).and_modify(|count| *count += 1);
+                }
+            }
         }
 
         // etcd before 3.4.31 and 3.5.13 can end a lease early, when a leader that was frozen wakes up.

@@ -1,7 +1,7 @@
 //! One file system: how it is opened, the frame around every change to it, and its space.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use weft_coordinator::record::Record;
 use weft_shard::{Answer, ITEM_BYTES_MAX, Intent, Shard, Transaction, View};
 
+use crate::distributed::Membership;
 use crate::error::{Error, Result};
 use crate::holds::Holds;
 use crate::inode::{Body, Directory, Inode, Stamp};
@@ -27,7 +28,11 @@ pub(crate) const ADD_METADATA: Intent = Intent::Add { bytes: NAME_CHARGE_BYTES }
 pub struct Fs {
     shard: Arc<Shard>,
     pub(crate) hash_key: [u8; 16],
+    /// Of a distributed share's quota, only what is leased to this member.
     quota_bytes: AtomicU64,
+    /// What the last change that the quota refused would have brought the use to. It is valid under the shard's lock.
+    refused_bytes: AtomicU64,
+    pub(crate) membership: OnceLock<Membership>,
     /// Changed only inside a transaction, after its last step that can fail, so it mirrors the index.
     retries: Mutex<Retries>,
     pub(crate) counting: Counting,
@@ -65,6 +70,8 @@ impl Fs {
             shard,
             hash_key,
             quota_bytes: u64::MAX.into(),
+            refused_bytes: 0.into(),
+            membership: OnceLock::new(),
             retries: Mutex::default(),
             counting: Counting::default(),
             holds: Holds::default(),
@@ -104,7 +111,14 @@ impl Fs {
 
     /// A quota below the present use refuses only what would raise it.
     pub fn set_quota(&self, bytes: Option<u64>) {
-        self.quota_bytes.store(bytes.unwrap_or(u64::MAX), Ordering::Relaxed);
+        match self.member() {
+            Some(member) => member.set_quota(bytes),
+            None => self.set_own_quota(bytes.unwrap_or(u64::MAX)),
+        }
+    }
+
+    pub(crate) fn set_own_quota(&self, bytes: u64) {
+        self.quota_bytes.store(bytes, Ordering::Relaxed);
     }
 
     pub(crate) fn quota_bytes(&self) -> u64 {
@@ -133,9 +147,16 @@ impl Fs {
     }
 
     pub async fn statfs(&self) -> Result<Usage> {
+        match self.member() {
+            Some(member) => Box::pin(member.usage()).await,
+            None => self.usage_within(self.quota_bytes()).await,
+        }
+    }
+
+    /// Of this shard alone.
+    pub async fn usage_within(&self, quota_bytes: u64) -> Result<Usage> {
         let totals = self.view(Totals::load).await?;
         let (pool, used_bytes) = (self.shard.space(), totals.charged_bytes());
-        let quota_bytes = self.quota_bytes();
         let free_bytes = pool.total_bytes.saturating_sub(pool.used_bytes).min(quota_bytes.saturating_sub(used_bytes));
         let total_bytes =
             if quota_bytes == u64::MAX { pool.total_bytes } else { quota_bytes.min(used_bytes + free_bytes) };
@@ -175,7 +196,16 @@ impl Fs {
         };
         let mut changed = None;
         loop {
-            let outcome = self.shard.change(intent, answer, &mut run).await;
+            let mut refused_bytes = 0;
+            let attempt = |txn: &mut Transaction| {
+                run(txn).inspect_err(|_| refused_bytes = self.refused_bytes.load(Ordering::Relaxed))
+            };
+            let outcome = self.shard.change(intent, answer, attempt).await;
+            if let (Err(Error::Quota), Some(member)) = (&outcome, self.member()) {
+                drop(outcome);
+                Box::pin(member.lease(refused_bytes)).await?;
+                continue;
+            }
             if !matches!(outcome, Err(Error::Delegated)) {
                 return outcome;
             }
@@ -196,13 +226,20 @@ impl Fs {
     /// Changes the totals within the quota. At most once per transaction, which does not see its own changes.
     pub(crate) fn account(&self, txn: &mut Transaction, change: impl FnOnce(&mut Totals)) -> Result<Totals> {
         let mut totals = Totals::load(txn)?;
-        let allowed_bytes = totals.charged_bytes().max(self.quota_bytes());
+        let before_bytes = totals.charged_bytes();
         change(&mut totals);
-        if totals.charged_bytes() > allowed_bytes {
-            return Err(Error::Quota);
-        }
+        self.require_quota(before_bytes, totals.charged_bytes())?;
         layout::put(txn, Root::Totals.key(), &totals)?;
         Ok(totals)
+    }
+
+    /// For a transaction that takes the use from one figure to the other.
+    pub(crate) fn require_quota(&self, before_bytes: u64, after_bytes: u64) -> Result<()> {
+        if after_bytes > before_bytes.max(self.quota_bytes()) {
+            self.refused_bytes.store(after_bytes, Ordering::Relaxed);
+            return Err(Error::Quota);
+        }
+        Ok(())
     }
 
     /// Shows `visit` the offset and bytes of every item of an object once, holding the shard's lock only briefly.

@@ -49,6 +49,10 @@ pub(crate) enum Root {
     Superblock = 0,
     Totals = 1,
     Description = 2,
+    /// Only in the top of a distributed share.
+    Intents = 3,
+    /// Only in its parts.
+    LastIntent = 4,
 }
 
 impl Root {

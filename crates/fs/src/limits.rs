@@ -72,3 +72,14 @@ pub(crate) const CONTENTION_MEMORY: Duration = Duration::from_secs(30);
 pub(crate) const RECALLS_AT_ONCE: usize = 256;
 /// How often leases are looked at, and orphans that were closed are freed.
 pub(crate) const HOLDS_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The shards that hold a distributed share's top-level directories. They divide evenly among 2, 3, 4, 6 and 12 nodes.
+pub const PARTS: u64 = 12;
+/// How often intents are looked for that a crash or a failover has left.
+pub(crate) const INTENT_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// A member takes this fraction of the unclaimed quota ahead, so that all together leave more than half of it.
+pub(crate) const LEASE_DIVISOR: u64 = 32;
+/// A directory's load is its average over one or two of these.
+pub(crate) const LOAD_WINDOW: Duration = Duration::from_secs(5);
+/// Directories of one part whose load is counted at a time.
+pub(crate) const METERS_MAX: usize = 4096;

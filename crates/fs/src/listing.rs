@@ -46,7 +46,11 @@ pub struct Listing {
 impl Fs {
     /// Starts with "." and "..".
     pub async fn readdir(&self, caller: &Caller, directory: u64, page: Page) -> Result<Listing> {
-        self.view(|view| list(view, caller, directory, page)).await
+        let mut listing = self.view(|view| list(view, caller, directory, page)).await?;
+        if let Some(member) = self.member() {
+            Box::pin(member.complete(&mut listing)).await;
+        }
+        Ok(listing)
     }
 }
 

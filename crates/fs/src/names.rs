@@ -49,6 +49,14 @@ pub struct Created {
 impl Fs {
     /// The top directory's ".." is itself.
     pub async fn lookup(&self, caller: &Caller, directory: u64, name: &[u8]) -> Result<Found> {
+        let found = self.lookup_here(caller, directory, name).await?;
+        match self.member().filter(|member| member.is_foreign(found.attributes.inode)) {
+            Some(member) => Box::pin(member.cross(caller, name, found)).await,
+            None => Ok(found),
+        }
+    }
+
+    pub(crate) async fn lookup_here(&self, caller: &Caller, directory: u64, name: &[u8]) -> Result<Found> {
         let name = self.name(name)?;
         let place = self.view(|view| Place::find(view, caller, directory, name)).await?;
         Ok(Found {
@@ -94,6 +102,20 @@ impl Fs {
     }
 
     pub async fn mkdir(
+        &self,
+        caller: &Caller,
+        request: Option<Request>,
+        directory: u64,
+        name: &[u8],
+        new: &NewAttributes,
+    ) -> Result<Created> {
+        match self.top(directory) {
+            Some(top) => Box::pin(top.mkdir(caller, request, name, new)).await,
+            None => self.mkdir_here(caller, request, directory, name, new).await,
+        }
+    }
+
+    pub(crate) async fn mkdir_here(
         &self,
         caller: &Caller,
         request: Option<Request>,
@@ -233,8 +255,9 @@ impl Fs {
             (_, mode) if mode & GROUP_EXECUTE != 0 && !caller.acts_in_group(gid) => mode & !SET_GID,
             (_, mode) => mode,
         };
+        let allotted = self.member().map(|member| member.allot(txn, body.kind())).transpose()?;
         let totals = self.account(txn, |totals| {
-            totals.last_inode += 1;
+            totals.last_inode = allotted.unwrap_or(totals.last_inode + 1);
             totals.inodes += 1;
             totals.names += 1;
             totals.bytes += body.used_bytes();

@@ -6,6 +6,7 @@
 use weft_shard::{Answer, Intent, Transaction, View};
 
 use crate::acl::WRITE;
+use crate::distributed::Loss;
 use crate::entry::{Name, Place};
 use crate::error::{Error, Result};
 use crate::inode::{Body, Inode, Stamp};
@@ -14,7 +15,7 @@ use crate::limits::DEPTH_MAX;
 use crate::{Caller, Change, Fs, Kind, ROOT, Request};
 
 /// Renames too work on a full pool, since that is how an NFS client deletes a file that is open.
-const RELEASE: (Intent, Answer) = (Intent::Release, Answer::WhenDurable);
+pub(crate) const RELEASE: (Intent, Answer) = (Intent::Release, Answer::WhenDurable);
 
 impl Fs {
     /// Removes the name of anything but a directory.
@@ -51,16 +52,30 @@ impl Fs {
         if name.is_dots() {
             return Err(Error::AccessDenied);
         }
+        if let Some(top) = self.top(directory) {
+            return Box::pin(top.take_name(caller, request, name, Loss::Remove { of_directory })).await;
+        }
         let apply = |txn: &mut Transaction, stamp| {
-            let place = Place::find(txn, caller, directory, name)?;
-            let (victim, mut after) = (place.inode.ok_or(Error::NotFound)?, place.directory);
-            self.unlink(txn, caller, &mut after, victim, of_directory, stamp)?;
-            place.clear(txn);
-            after.mark_modified(stamp);
-            after.store(txn)?;
-            Ok((0, after.since(&place.directory)))
+            Ok((0, self.erase_name(txn, caller, (directory, name), of_directory, stamp)?))
         };
         self.change(request, RELEASE, apply, |view, _| Change::current(view, directory)).await
+    }
+
+    pub(crate) fn erase_name(
+        &self,
+        txn: &mut Transaction,
+        caller: &Caller,
+        (directory, name): (u64, Name),
+        of_directory: bool,
+        stamp: Stamp,
+    ) -> Result<Change> {
+        let place = Place::find(txn, caller, directory, name)?;
+        let (victim, mut after) = (place.inode.ok_or(Error::NotFound)?, place.directory);
+        self.unlink(txn, caller, &mut after, victim, of_directory, stamp)?;
+        place.clear(txn);
+        after.mark_modified(stamp);
+        after.store(txn)?;
+        Ok(after.since(&place.directory))
     }
 
     /// Takes a directory and a name in it for each end, and gives the change to each directory.
@@ -76,12 +91,16 @@ impl Fs {
         if from.1.is_dots() || to.1.is_dots() {
             return Err(Error::NotPermitted);
         }
+        if let Some(top) = self.top(from.0).filter(|_| from.0 == to.0) {
+            let change = Box::pin(top.take_name(caller, request, to.1, Loss::RenameFrom(from.1))).await?;
+            return Ok((change, change));
+        }
         let apply = |txn: &mut Transaction, stamp| Ok((0, self.move_name(txn, caller, from, to, stamp)?));
         let replay = |view: &mut View, _| Ok((Change::current(view, from.0)?, Change::current(view, to.0)?));
         self.change(request, RELEASE, apply, replay).await
     }
 
-    fn move_name(
+    pub(crate) fn move_name(
         &self,
         txn: &mut Transaction,
         caller: &Caller,

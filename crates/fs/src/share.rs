@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Error, Fs, Handle, NOBODY};
+use crate::{Caller, Error, Fs, Handle, NOBODY, ROOT, top_of};
 
 const LOOPBACK: [IpNet; 2] = [
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8),
@@ -36,6 +36,8 @@ pub struct Settings {
     /// Takes only requests from a port below 1024, since any user could claim any identity from the others.
     pub reserved_port: bool,
     pub quota_bytes: Option<u64>,
+    /// Its top-level directories lie in shards of their own. It is chosen once, when the share is made.
+    pub distributed: bool,
 }
 
 impl Default for Settings {
@@ -49,6 +51,7 @@ impl Default for Settings {
             anonymous_gid: NOBODY,
             reserved_port: true,
             quota_bytes: None,
+            distributed: false,
         }
     }
 }
@@ -103,8 +106,9 @@ impl Share {
         *current = settings;
     }
 
+    /// For clients only if it is not a part.
     pub fn handle(&self, inode: u64) -> Handle {
-        Handle { share: self.id, shard: self.fs.shard().id().0, snapshot: 0, inode }
+        Handle { share: self.id, top: self.fs.member().map_or(0, |_| ROOT), snapshot: 0, inode }
     }
 
     /// The check for every request. Turns the identity that it claims into the one that it acts as, or logs the refusal.
@@ -138,6 +142,13 @@ pub struct Known {
     pub settings: Settings,
 }
 
+impl Known {
+    /// For clients only if it is not a part.
+    pub fn root(&self) -> Handle {
+        Handle { share: self.id, top: if self.settings.distributed { ROOT } else { 0 }, snapshot: 0, inode: ROOT }
+    }
+}
+
 enum Presence {
     Open(Arc<Share>),
     Announced(Known),
@@ -152,6 +163,14 @@ impl Presence {
         match self {
             Self::Open(share) => &share.name,
             Self::Announced(known) => &known.name,
+        }
+    }
+
+    /// It has the name of its share, and is in no list that clients see.
+    fn is_part(&self) -> bool {
+        match self {
+            Self::Open(share) => share.fs.member().is_some() && share.id != top_of(share.id),
+            Self::Announced(known) => known.settings.distributed && known.id != top_of(known.id),
         }
     }
 
@@ -194,12 +213,16 @@ impl Shares {
         self.by_id.read().contains_key(&id)
     }
 
+    pub fn known(&self, id: u64) -> Option<Known> {
+        self.by_id.read().get(&id).map(Presence::known)
+    }
+
     /// Of a known share, by its name in any case.
     pub fn id_of(&self, name: &[u8]) -> Option<u64> {
         self.by_id
             .read()
             .iter()
-            .find(|(_, share)| share.name().as_bytes().eq_ignore_ascii_case(name))
+            .find(|(_, share)| share.name().as_bytes().eq_ignore_ascii_case(name) && !share.is_part())
             .map(|(&id, _)| id)
     }
 
@@ -216,7 +239,14 @@ impl Shares {
     /// its handles are stale never recovers. It is gone if it is still unknown after [`crate::Routes::catch_up`].
     pub fn by_handle(&self, handle: &Handle) -> Result<Arc<Share>, Error> {
         let share = self.by_id(handle.share).ok_or_else(not_open)?;
-        if share.handle(handle.inode) == *handle { Ok(share) } else { Err(Error::Stale) }
+        match (share.fs.member(), handle.top, handle.snapshot) {
+            (None, 0, 0) => {}
+            // What is asked of a part as a whole is no directory's load.
+            (Some(_), 1.., 0) if handle.inode == ROOT => {}
+            (Some(member), 1.., 0) => member.note_operation(handle.top),
+            _ => return Err(Error::Stale),
+        }
+        Ok(share)
     }
 
     /// Those that are open here, in the order of their names.
@@ -226,9 +256,14 @@ impl Shares {
         shares
     }
 
+    /// All, and the parts of those that are distributed.
+    pub fn list_with_parts(&self) -> Vec<Known> {
+        self.by_id.read().values().map(Presence::known).collect()
+    }
+
     /// All, in the order of their names.
     pub fn list_known(&self) -> Vec<Known> {
-        let mut shares: Vec<_> = self.by_id.read().values().map(Presence::known).collect();
+        let mut shares: Vec<_> = self.by_id.read().values().filter(|it| !it.is_part()).map(Presence::known).collect();
         shares.sort_by(|left, right| left.name.cmp(&right.name));
         shares
     }

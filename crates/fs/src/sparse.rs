@@ -68,9 +68,8 @@ impl Fs {
         let intent = if is_roomy { ADD_METADATA } else { Intent::Add { bytes: needed_bytes } };
         let apply = |txn: &mut Transaction, stamp| {
             let (before, file) = open(txn, caller, inode, WRITE)?;
-            if needed_bytes > self.quota_bytes().saturating_sub(Totals::load(txn)?.charged_bytes()) {
-                return Err(Error::Quota);
-            }
+            let used_bytes = Totals::load(txn)?.charged_bytes();
+            self.require_quota(used_bytes, used_bytes.saturating_add(needed_bytes))?;
             self.require_undelegated(inode)?;
             self.counting.require_idle(inode)?;
             let mut after = before;

@@ -6,17 +6,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use weft_fs::{Caller, Error, Kind, Known, ROOT, Share, Shares};
+use weft_fs::{Caller, Error, Handle, Kind, Known, ROOT, Share};
 
 use crate::limits::{MOUNTS_MAX, TRANSFER_BYTES_MAX};
 use crate::nfs3::handle;
+use crate::reach::{Reach, Visitor, steps};
 use crate::transport::{Exchange, Link, Unanswered};
 use crate::wire::mount::*;
-use crate::wire::rpc::{self, AUTH_NONE, AUTH_SYS, Procedure};
+use crate::wire::rpc::{self, AUTH_NONE, AUTH_SYS, Credentials, Procedure, User};
 use crate::wire::{List, Opaque, Xdr};
 
 pub struct Mounts {
-    shares: Arc<Shares>,
+    reach: Arc<Reach>,
     /// Oldest first. Only DUMP reads it: it grants nothing, and a restart forgets it.
     list: Mutex<VecDeque<Noted>>,
 }
@@ -33,8 +34,8 @@ pub fn reply_bytes(exchange: &Exchange) -> usize {
 }
 
 impl Mounts {
-    pub fn new(shares: Arc<Shares>) -> Self {
-        Self { shares, list: Mutex::default() }
+    pub fn new(reach: Arc<Reach>) -> Self {
+        Self { reach, list: Mutex::default() }
     }
 
     pub async fn answer(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
@@ -56,7 +57,7 @@ impl Mounts {
 
     /// The known share that a MNT call names.
     pub fn share_of(&self, exchange: &Exchange) -> Option<u64> {
-        self.shares.id_of(names(&exchange.arguments().read().ok()?).next()?)
+        self.reach.shares.id_of(names(&exchange.arguments().read().ok()?).next()?)
     }
 
     /// Lists a mount that another node has granted, since it is here that the client will unmount.
@@ -69,13 +70,13 @@ impl Mounts {
     async fn mount(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
         let (link, Mount { path }) = (exchange.link, exchange.arguments().read()?);
         let Some(name) = names(&path).next() else { return exchange.reply(&Status::NoEnt) };
-        let share = self.shares.by_name(name).map_err(|_| Unanswered::Unavailable)?;
-        match follow(&share, link, &path).await {
-            Ok(inode) => {
+        let share = self.reach.shares.by_name(name).map_err(|_| Unanswered::Unavailable)?;
+        match follow(&self.reach, &share, link, &path).await {
+            Ok(found) => {
                 if !link.is_forwarded {
                     self.note(Noted { host: link.peer.ip(), share: share.id, path: tidy(&path) });
                 }
-                let mounted = MountOk { root: handle(&share, inode), auth_flavors: [AUTH_SYS, AUTH_NONE][..].into() };
+                let mounted = MountOk { root: handle(found), auth_flavors: [AUTH_SYS, AUTH_NONE][..].into() };
                 exchange.reply(&Ok::<_, Status>(mounted))
             }
             Err(Status::ServerFault) => Err(Unanswered::Unavailable),
@@ -93,7 +94,7 @@ impl Mounts {
     }
 
     fn visible(&self, host: IpAddr) -> impl Iterator<Item = Known> {
-        self.shares.list_known().into_iter().filter(move |share| share.settings.allows(host))
+        self.reach.shares.list_known().into_iter().filter(move |share| share.settings.allows(host))
     }
 
     fn dump(&self, host: IpAddr) -> List<Mounted> {
@@ -119,16 +120,17 @@ impl Mounts {
     }
 }
 
-async fn follow(share: &Share, link: &Link, path: &Path) -> Result<u64, Status> {
+async fn follow(reach: &Reach, share: &Share, link: &Link, path: &Path) -> Result<Handle, Status> {
+    share.admit(link.peer, &mut Caller::new(0, 0)).map_err(|_| Status::Access)?;
     // The one who mounts is not the one who will use the directory, so the path is followed as root.
-    let root = Caller::new(0, 0);
-    share.admit(link.peer, &mut root.clone()).map_err(|_| Status::Access)?;
-    let mut inode = ROOT;
+    let root = Credentials::System(User { uid: 0, gid: 0, groups: Default::default() });
+    let (visitor, mut directory) = (Visitor { credentials: &root, ..Visitor::NODE }, share.handle(ROOT));
     for name in names(path).skip(1) {
-        let found = share.fs.lookup(&root, inode, name).await.map_err(status)?.attributes;
-        inode = (found.kind == Kind::Directory).then_some(found.inode).ok_or(Status::NotDir)?;
+        let step = steps::Lookup { name: path.0.slice_ref(name) };
+        let found = reach.run(&visitor, directory, &step).await.map_err(status)?;
+        directory = (found.kind == Kind::Directory).then(|| directory.to(found.inode)).ok_or(Status::NotDir)?;
     }
-    Ok(inode)
+    Ok(directory)
 }
 
 fn names(path: &Path) -> impl Iterator<Item = &[u8]> {

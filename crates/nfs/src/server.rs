@@ -2,27 +2,30 @@
 //!
 //! A call whose share is not open here is held, and goes to whichever node has it open first.
 
-use std::cell::Cell;
 use std::io;
 use std::net::{SocketAddr, TcpStream, UdpSocket};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
-use tokio::time::{Instant, sleep, timeout_at};
+
 use weft_fs::{Routes, Shares};
 use weft_transport::{Handler, Message, Network, Service};
 
 use crate::cluster::{Cluster, Session};
-use crate::limits::{HOLD_POLL, Limits};
+use crate::limits::Limits;
 use crate::mount::Mounts;
 use crate::nfs3::Nfs3;
-use crate::transport::{self, Budget, Exchange, Programs, Roster, Unanswered};
-use crate::{mount, nfs3, portmap, wire};
+use crate::nfs4::Nfs4;
+use crate::nlm::Nlm;
+use crate::reach::{Reach, Unreached};
+use crate::transport::{self, Budget, Exchange, Link, Programs, Roster, Unanswered};
+use crate::wire::rpc::Call;
+use crate::{mount, nfs3, nfs4, nsm, portmap, reach, wire};
 
 /// What a listening socket is for.
 #[derive(Clone, Copy, Debug)]
 pub enum Port {
-    /// NFS and MOUNT. Over UDP, only MOUNT.
+    /// NFS, MOUNT, NLM and NSM. Over UDP, all but NFS.
     Nfs,
     /// The portmapper, which points to the address that NFS is bound to. `::` stands for IPv4 too.
     Portmap { nfs: SocketAddr },
@@ -30,40 +33,42 @@ pub enum Port {
 
 /// Its owner accepts connections and hands each to any core.
 pub struct Server {
-    shares: Arc<Shares>,
-    cluster: OnceLock<Cluster>,
+    reach: Arc<Reach>,
     nfs3: Nfs3,
+    nfs4: Arc<Nfs4>,
+    nlm: Arc<Nlm>,
     mounts: Mounts,
     budget: Budget,
     roster: Roster,
-    limits: Limits,
 }
 
 impl Server {
-    pub fn new(shares: Arc<Shares>, limits: Limits) -> Arc<Self> {
+    /// `identity` tells clients this cluster from others. It is the same on all its nodes, for good.
+    pub fn new(shares: Arc<Shares>, limits: Limits, identity: u64) -> Arc<Self> {
+        let reach = Arc::new(Reach::new(shares, limits.clone()));
         Arc::new(Self {
-            nfs3: Nfs3::new(shares.clone()),
-            mounts: Mounts::new(shares.clone()),
-            shares,
-            cluster: OnceLock::new(),
+            nfs3: Nfs3::new(reach.clone()),
+            nfs4: Nfs4::new(reach.clone(), identity),
+            nlm: Nlm::new(reach.clone()),
+            mounts: Mounts::new(reach.clone()),
             budget: Budget::new(limits.shared_bytes),
             roster: Roster::new(limits.connections_max),
-            limits,
+            reach,
         })
     }
 
     /// From now on, serves the shares of other nodes, and this node's shares to them. At most once.
     pub fn join(self: &Arc<Self>, network: Arc<dyn Network>, routes: Arc<dyn Routes>) {
-        assert!(self.cluster.set(Cluster::new(network.clone(), routes)).is_ok(), "a server joins only once");
+        assert!(self.reach.cluster.set(Cluster::new(network.clone(), routes)).is_ok(), "a server joins only once");
         network.serve(Service::Nfs, Arc::<Self>::downgrade(self));
     }
 
     /// Ends when the connection is closed.
     pub async fn serve_connection(&self, socket: TcpStream, port: Port) {
         let Ok(peer) = socket.peer_addr() else { return };
-        let programs = Served::new(Local { server: self, port, reliable: true });
+        let programs = Served(Local { server: self, port, reliable: true });
         let served =
-            transport::serve_connection(socket, &programs, &self.budget, &self.roster, self.limits.stall_timeout);
+            transport::serve_connection(socket, &programs, &self.budget, &self.roster, self.reach.limits.stall_timeout);
         if let Err(reason) = served.await {
             tracing::debug!("closed the connection of {peer}: {reason}");
         }
@@ -71,7 +76,7 @@ impl Server {
 
     /// Ends at [`Server::stop`].
     pub async fn serve_datagrams(&self, socket: UdpSocket, port: Port) -> io::Result<()> {
-        let programs = Served::new(Local { server: self, port, reliable: false });
+        let programs = Served(Local { server: self, port, reliable: false });
         tokio::select! {
             () = self.roster.stopping() => Ok(()),
             failed = transport::serve_datagrams(socket, &programs) => failed,
@@ -80,7 +85,7 @@ impl Server {
 
     /// Reads no more requests, answers those in flight within the stop timeout, and closes every connection.
     pub async fn stop(&self) {
-        self.roster.stop(self.limits.stop_timeout).await;
+        self.roster.stop(self.reach.limits.stop_timeout).await;
     }
 
     pub fn connections(&self) -> usize {
@@ -96,7 +101,7 @@ impl Server {
 impl Handler for Server {
     fn handle(self: Arc<Self>, request: Message) -> LocalBoxFuture<'static, Message> {
         Box::pin(async move {
-            let Some(cluster) = self.cluster.get() else { return Message::default() };
+            let Some(cluster) = self.reach.cluster.get() else { return Message::default() };
             let programs = Local { server: &self, port: Port::Nfs, reliable: true };
             cluster.run_forwarded(request, &programs, &self.budget).await.unwrap_or_default()
         })
@@ -115,6 +120,7 @@ impl Programs for Local<'_> {
         match (self.port, exchange.call.program) {
             (Port::Nfs, wire::nfs3::PROGRAM) => nfs3::reply_bytes(exchange),
             (Port::Nfs, wire::mount::PROGRAM) => mount::reply_bytes(exchange),
+            (Port::Nfs, reach::PROGRAM) => reach::reply_bytes(exchange),
             _ => portmap::REPLY_BYTES_MAX,
         }
     }
@@ -123,6 +129,11 @@ impl Programs for Local<'_> {
         match (self.port, exchange.call.program) {
             (Port::Nfs, wire::nfs3::PROGRAM) if self.reliable => self.server.nfs3.answer(exchange).await,
             (Port::Nfs, wire::mount::PROGRAM) => self.server.mounts.answer(exchange).await,
+            (Port::Nfs, reach::PROGRAM) if exchange.link.is_forwarded => {
+                Box::pin(self.server.reach.answer(exchange)).await
+            }
+            (Port::Nfs, wire::nlm::PROGRAM) => Box::pin(self.server.nlm.answer(exchange, self.reliable)).await,
+            (Port::Nfs, wire::nsm::PROGRAM) => Box::pin(nsm::answer(exchange, &self.server.nlm)).await,
             (Port::Portmap { nfs }, wire::portmap::PROGRAM) => portmap::answer(exchange, nfs, self.reliable),
             // Linux asks for NFSACL when it mounts. After this answer it gets by with mode bits.
             _ => Err(Unanswered::NO_PROGRAM),
@@ -130,20 +141,24 @@ impl Programs for Local<'_> {
     }
 }
 
-/// The programs on all shares, for one socket.
-struct Served<'a> {
-    local: Local<'a>,
-    /// The node's when the socket was first used. Its calls never go out under a later one.
-    session: Cell<Option<Session>>,
+/// Whether an earlier attempt may have had an effect.
+pub(crate) fn is_change(call: &Call) -> bool {
+    nfs3::is_change(call) || reach::is_change(call)
 }
+
+/// The programs on all shares.
+struct Served<'a>(Local<'a>);
 
 impl Programs for Served<'_> {
     fn reply_bytes(&self, exchange: &Exchange) -> usize {
-        self.local.reply_bytes(exchange)
+        if self.is_nfs4(exchange) { nfs4::reply_bytes(exchange) } else { self.0.reply_bytes(exchange) }
     }
 
     async fn answer(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
-        match self.local.answer(exchange).await {
+        if self.is_nfs4(exchange) {
+            return Box::pin(self.0.server.nfs4.answer(exchange)).await;
+        }
+        match self.0.answer(exchange).await {
             Err(Unanswered::Unavailable) => {}
             answered => return answered,
         }
@@ -151,75 +166,52 @@ impl Programs for Served<'_> {
     }
 
     /// While the node was away, the client may have gone elsewhere and moved on from the calls that it left here.
-    fn is_superseded(&self) -> bool {
-        self.local.server.cluster.get().is_some_and(|cluster| self.session(cluster) != cluster.session())
+    fn is_superseded(&self, link: &Link) -> bool {
+        self.0.server.reach.cluster.get().is_some_and(|cluster| session(link, cluster) != cluster.session())
     }
 }
 
-impl<'a> Served<'a> {
-    fn new(local: Local<'a>) -> Self {
-        Self { local, session: Cell::new(None) }
-    }
+fn session(link: &Link, cluster: &Cluster) -> Option<Session> {
+    link.session.update(|session| session.or_else(|| cluster.session()));
+    link.session.get()
+}
 
-    fn session(&self, cluster: &Cluster) -> Option<Session> {
-        self.session.update(|session| session.or_else(|| cluster.session()));
-        self.session.get()
+impl Served<'_> {
+    fn is_nfs4(&self, Exchange { call, .. }: &Exchange) -> bool {
+        let is_nfs_port = matches!(self.0.port, Port::Nfs) && self.0.reliable;
+        (call.program, call.version) == (wire::nfs4::PROGRAM, wire::nfs4::VERSION) && is_nfs_port
     }
 
     /// Waits rather than answer `JUKEBOX`, after which Linux sleeps for longer than a failover takes.
     async fn hold(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
-        let (server, is_mount) = (self.local.server, exchange.call.program == wire::mount::PROGRAM);
-        let Limits { reopen_timeout, owner_timeout, .. } = server.limits;
-        let (mut deadline, owner_deadline) = (Instant::now() + reopen_timeout, Instant::now() + owner_timeout);
+        let (server, Exchange { link, call, record, .. }) = (self.0.server, exchange);
+        let is_mount = call.program == wire::mount::PROGRAM;
         let known_share = || match is_mount {
             true => server.mounts.share_of(exchange),
-            false => nfs3::share_of(exchange).filter(|&share| server.shares.is_known(share)),
+            false => nfs3::share_of(exchange).filter(|&share| server.reach.shares.is_known(share)),
         };
-        while Instant::now() < deadline {
-            let cluster = server.cluster.get();
-            let mut share = known_share();
-            if share.is_none() && Box::pin(has_caught_up(cluster, deadline)).await {
-                share = known_share();
-                match share {
-                    None if is_mount => return exchange.reply(&wire::mount::Status::NoEnt),
-                    None => return nfs3::refuse(exchange, wire::nfs3::Status::Stale),
-                    Some(_) => {}
-                }
+        let forward = async |cluster: &Cluster, share, deadline| {
+            let session = session(link, cluster)?;
+            if let Some(answered) = nfs3::read_directly(&server.reach, exchange).await {
+                return Some(answered);
             }
-            let sent = Instant::now();
-            if let (Some(cluster), Some(share)) = (cluster, share)
-                && let Some(session) = self.session(cluster)
-                && let Some(reply) = cluster.forward(exchange, share, session, owner_deadline).await
-            {
-                if is_mount && let Some(record) = reply.head.get(wire::MARKER_BYTES..) {
-                    server.mounts.note_forwarded(exchange, share, &reply.head.slice_ref(record));
-                }
-                exchange.relay(&reply.head, &reply.body);
-                return Ok(());
+            let reply = cluster.forward(link.peer, record, is_change(call), share, session, deadline).await?;
+            if is_mount && let Some(record) = reply.head.get(wire::MARKER_BYTES..) {
+                server.mounts.note_forwarded(exchange, share, &reply.head.slice_ref(record));
             }
-            if sent.elapsed() > reopen_timeout / 2 {
-                // The owner had it for long and then failed, which leaves a whole failover to wait for.
-                deadline = owner_deadline.min(Instant::now() + reopen_timeout);
-            }
-            sleep(HOLD_POLL).await;
-            match Box::pin(self.local.answer(exchange)).await {
-                Err(Unanswered::Unavailable) => {}
-                answered => return answered,
-            }
-        }
-        if is_mount {
-            exchange.reply(&wire::mount::Status::ServerFault)
-        } else if nfs3::is_change(&exchange.call) {
+            exchange.relay(&reply.head, &reply.body);
+            Some(Ok(()))
+        };
+        let here =
+            async || Some(self.0.answer(exchange).await).filter(|run| !matches!(run, Err(Unanswered::Unavailable)));
+        match server.reach.hold(known_share, forward, here).await {
+            Ok(answered) => answered,
+            Err(Unreached::NoSuchShare) if is_mount => exchange.reply(&wire::mount::Status::NoEnt),
+            Err(Unreached::NoSuchShare) => nfs3::refuse(exchange, wire::nfs3::Status::Stale),
+            Err(Unreached::TimedOut) if is_mount => exchange.reply(&wire::mount::Status::ServerFault),
             // After `JUKEBOX` it would come again as a new request.
-            Err(Unanswered::Unavailable)
-        } else {
-            nfs3::refuse(exchange, wire::nfs3::Status::Jukebox)
+            Err(Unreached::TimedOut) if is_change(call) => Err(Unanswered::Unavailable),
+            Err(Unreached::TimedOut) => nfs3::refuse(exchange, wire::nfs3::Status::Jukebox),
         }
     }
-}
-
-/// A node on its own knows of every share.
-async fn has_caught_up(cluster: Option<&Cluster>, deadline: Instant) -> bool {
-    let Some(cluster) = cluster else { return true };
-    timeout_at(deadline, cluster.catch_up()).await == Ok(true)
 }

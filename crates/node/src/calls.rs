@@ -143,7 +143,9 @@ impl Node {
             (None, None) => return Err("it is being opened".into()),
             (None, Some(share)) => share,
         };
-        let usage = tokio::time::timeout(SHARE_TIMEOUT, share.fs.statfs()).await;
+        let usage =
+            async { if record.is_part() { share.fs.usage_within(u64::MAX).await } else { share.fs.statfs().await } };
+        let usage = tokio::time::timeout(SHARE_TIMEOUT, usage).await;
         let weft_fs::Usage { used_bytes, free_bytes, files, .. } =
             usage.map_err(|_| "its disks do not answer")?.map_err(|error| error.to_string())?;
         Ok(Usage { used_bytes, free_bytes, files, is_nearly_full: is_nearly_full(share.fs.shard().space()) })

@@ -74,7 +74,19 @@ impl Catalogue {
     ) -> Result<Arc<Self>, Error> {
         let (shares, slots, routes, progress, is_stopped, peering) = Default::default();
         let (retry_memory, openings) = (Arc::new(RetryMemory::new(retries_bytes)), Semaphore::new(openings_max));
-        let this = Self { shares, world, fabric, engine, retry_memory, slots, routes, openings, progress, is_stopped, peering };
+        let this = Self {
+            shares,
+            world,
+            fabric,
+            engine,
+            retry_memory,
+            slots,
+            routes,
+            openings,
+            progress,
+            is_stopped,
+            peering,
+        };
         let (this, name) = (Arc::new(this), "default".parse::<ShareName>()?);
         let first = || {
             let first = this.listing(&this.new_record(name.clone())).expect(STARTED_KEY, None);

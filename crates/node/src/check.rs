@@ -57,23 +57,42 @@ pub async fn check(
     // One that a crash left half made or half deleted holds nothing that anybody was promised.
     let is_kept = |record: &ShareRecord| matches!(record.stage, Stage::Live | Stage::Recovering);
     for (record, _) in stored_shares(&storage.pool.fabric)?.iter().filter(|(record, _)| is_kept(record)) {
-        let mut found = CheckReport::default();
-        if let Err(error) = check_share(&storage, record, &mut found).await {
-            found.problems.push(format!("cannot be opened: {error}"));
+        let top = check_member(&storage, record, None, &mut report).await;
+        for part in record.parts() {
+            check_member(&storage, &part, top.as_deref(), &mut report).await;
         }
-        let named = |finding| format!("share {}: {finding}", record.name);
-        report.problems.extend(found.problems.into_iter().map(named));
-        report.warnings.extend(found.warnings.into_iter().map(named));
-        report.checked_bytes += found.checked_bytes;
         report.shares += 1;
     }
     Ok(report)
 }
 
-async fn check_share(storage: &Storage, record: &ShareRecord, report: &mut CheckReport) -> Result<(), Error> {
+/// Of a share, or of a part with its share's top. Gives the file system if it opens.
+async fn check_member(
+    storage: &Storage,
+    record: &ShareRecord,
+    top: Option<&Fs>,
+    report: &mut CheckReport,
+) -> Option<Arc<Fs>> {
+    let (mut found, index) = (CheckReport::default(), record.group().map(|top| record.id - top));
+    let opened = check_shard(storage, record, &mut found).await;
+    match (&opened, top.zip(index)) {
+        (Err(error), _) => found.problems.push(format!("cannot be opened: {error}")),
+        (Ok(part), Some((top, index))) => found.problems.extend(top.check_part(index, part).await),
+        (Ok(_), None) => {}
+    }
+    let part = index.map(|index| format!(", part {index}")).unwrap_or_default();
+    let named = |finding| format!("share {}{part}: {finding}", record.name);
+    report.problems.extend(found.problems.into_iter().map(named));
+    report.warnings.extend(found.warnings.into_iter().map(named));
+    report.checked_bytes += found.checked_bytes;
+    opened.ok()
+}
+
+async fn check_shard(storage: &Storage, record: &ShareRecord, report: &mut CheckReport) -> Result<Arc<Fs>, Error> {
     let shard = storage.engine.open(record.shard, record.copies).await?;
     let weft_shard::Report { problems, warnings, checked_bytes } = shard.check().await;
     *report = CheckReport { problems, warnings, checked_bytes, ..CheckReport::default() };
-    report.problems.extend(Fs::open(Arc::clone(&shard)).await?.check().await);
-    Ok(())
+    let fs = Fs::open(shard).await?;
+    report.problems.extend(fs.check().await);
+    Ok(fs)
 }

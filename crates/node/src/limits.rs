@@ -10,7 +10,7 @@ use weft_shard::Engine;
 
 use crate::Error;
 
-/// Every share is opened at each start, which has two seconds.
+/// Every share is opened at each start, which has two seconds. Each part of a distributed one counts too.
 pub const SHARES_MAX: usize = 1000;
 /// A name is also a directory in mount points, and SMB allows 80 characters.
 pub const SHARE_NAME_BYTES_MAX: usize = 64;
@@ -71,6 +71,21 @@ pub const ETCD_RETRY_PAUSE: Duration = Duration::from_millis(500);
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A killed node holds its locks until the kernel has finished its I/O, which may be after the next has started.
 pub const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(1);
+
+/// For one call to a part of a distributed share, which may wait for a busy journal.
+pub const ERRAND_PATIENCE: Duration = Duration::from_secs(5);
+/// How long another node's addresses are used for referrals before it is asked again.
+pub const DOORS_LIFETIME: Duration = Duration::from_secs(1);
+/// With the longest names they fit one message between nodes.
+pub const DIRECTORIES_SHOWN_MAX: usize = 4000;
+/// How often a node looks whether its parts of a share are too busy.
+pub const HEAT_INTERVAL: Duration = Duration::from_secs(5);
+/// Below this, a move costs clients more than it gains them.
+pub const HOT_OPERATIONS_PER_SECOND: f64 = 200.0;
+/// A swap must bring the load of the busier of its two nodes below this share of what it was.
+pub const RELIEF_SHARE_MAX: f64 = 0.75;
+/// After a swap, for caches to fill and the loads to show.
+pub const SWAP_REST: Duration = Duration::from_secs(60);
 
 /// Reads `10G` and `10GB` as powers of 1000, and `10GiB` as powers of 1024.
 pub fn parse_size(text: &str) -> Result<u64, Error> {

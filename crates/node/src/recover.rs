@@ -9,7 +9,7 @@ use weft_coordinator::record::{self, Record};
 use weft_coordinator::{Coordinator, Transaction};
 use weft_disk::IoMode;
 use weft_fabric::{Access, Copies, Keys, NodeId, Options, Progress, Rebuild, ShardId};
-use weft_fs::{Fs, Settings};
+use weft_fs::{Fs, Settings, members, top_of};
 use weft_runtime::{RealWorld, World};
 
 use crate::catalogue::STARTED_KEY;
@@ -85,19 +85,27 @@ pub async fn recover(directory: DataDirectory, options: RecoveryOptions) -> Resu
     let storage = Storage::open(world.clone(), directory, disks, mode, memory, access, None).await?;
     let (fabric, engine) = (storage.pool.fabric.clone(), storage.engine.clone());
     let catalogue = Catalogue::open(world, fabric, engine, memory.retries_bytes, memory.shares_opening()).await?;
-    let shares = catalogue.list().into_iter().map(|slot| (slot.record.name, slot.setback)).collect();
+    let shares = catalogue
+        .list()
+        .into_iter()
+        .filter(|slot| !slot.record.is_part())
+        .map(|slot| (slot.record.name, slot.setback))
+        .collect();
     catalogue.stop().await;
     Ok(Recovery { progress, shares })
 }
 
 fn describe(shards: &BTreeMap<ShardId, Copies>) -> Keys {
-    let records = shards.iter().map(|(&shard, &copies)| ShareRecord {
+    // Ids are random, so only those of a top and its parts lie this close. Parts without a top become shares.
+    let is_part = |id: u64| id != top_of(id) && shards.contains_key(&ShardId(top_of(id)));
+    let has_parts = |id: u64| id == top_of(id) && members(id).skip(1).any(|part| shards.contains_key(&ShardId(part)));
+    let records = shards.iter().filter(|(shard, _)| !is_part(shard.0)).map(|(&shard, &copies)| ShareRecord {
         name: format!("recovered-{shard}").parse().expect("that is a valid name"),
         id: shard.0,
         shard,
         stage: Stage::Recovering,
         copies,
-        settings: Settings::default(),
+        settings: Settings { distributed: has_parts(shard.0), ..Settings::default() },
         home: None,
     });
     records.map(|record| (record.key(), record.encode())).chain([(STARTED_KEY.into(), Vec::new())]).collect()
@@ -120,7 +128,8 @@ impl Catalogue {
             let Some(entry) = self.fabric.entry(&listed.key()).filter(|entry| is_unread(&entry.value)) else {
                 return Ok::<_, Error>(None);
             };
-            let replace = Transaction::default().expect(&entry.key, Some(entry.revision));
+            let replace =
+                self.with_new_parts(Transaction::default().expect(&entry.key, Some(entry.revision)), &described);
             Ok(Some(match self.fabric.entry(&described.key()) {
                 None => {
                     replace.delete(entry.key).expect(described.key(), None).put(described.key(), described.encode())

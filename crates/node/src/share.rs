@@ -11,7 +11,7 @@ use weft_fabric::{COPIES_MAX, Copies, NodeId, ShardId};
 use weft_fs::Settings;
 
 use crate::limits::{ALLOWED_NETWORKS_MAX, SHARE_NAME_BYTES_MAX};
-use crate::{Error, NfsAccess};
+use crate::{Distribution, Error, NfsAccess};
 
 pub const KEY_PREFIX: &str = "share/";
 
@@ -81,6 +81,9 @@ pub struct ShareChange {
     pub quota_bytes: Option<Option<NonZeroU64>>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub copies: Option<Option<u8>>,
+    /// Only for a new share.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub distributed: Option<bool>,
 }
 
 fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
@@ -107,6 +110,9 @@ pub struct ShareInfo {
     pub free_bytes: Option<u64>,
     pub files: Option<u64>,
     pub nfs: NfsAccess,
+    /// Only of a distributed share, and not in lists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub distribution: Option<Distribution>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,6 +153,11 @@ impl ShareRecord {
 
     pub fn changed(mut self, change: ShareChange) -> Result<Self, Error> {
         let settings = &mut self.settings;
+        if change.distributed.is_some_and(|distributed| distributed != settings.distributed) {
+            return Err(Error::Invalid(
+                "only a new share can be distributed, and stays so; copy the files to one".into(),
+            ));
+        }
         for (list, networks) in [(&mut settings.allow, change.allow), (&mut settings.read_only, change.read_only)] {
             if let Some(networks) = networks {
                 *list = networks.iter().map(canonical).collect();

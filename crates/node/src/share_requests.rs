@@ -77,7 +77,8 @@ impl Node {
     async fn named_info(&self, name: &ShareName) -> Result<ShareInfo, Error> {
         let record = self.catalogue.find(name)?.record;
         let scope = Scope::Share(record.id);
-        let (mut infos, distribution) = join(self.ask_owners(vec![record.clone()], scope), self.distribution(&record)).await;
+        let (mut infos, distribution) =
+            join(self.ask_owners(vec![record.clone()], scope), self.distribution(&record)).await;
         Ok(ShareInfo { distribution, ..infos.remove(0) })
     }
 
@@ -106,7 +107,7 @@ impl Node {
                 used_bytes: known.map(|usage| usage.used_bytes),
                 free_bytes: known.map(|usage| usage.free_bytes),
                 files: known.map(|usage| usage.files),
- distribution: None,
+                distribution: None,
                 nfs: NfsAccess::new(&record.name, &record.settings, &reachable, port),
             }
         };

@@ -217,7 +217,8 @@ impl Node {
         health: &Health,
     ) -> Vec<String> {
         let names = |is_meant: &dyn Fn(&ShareRecord) -> bool| {
-            Vec::from_iter(records.iter().filter(|record| !record.is_part() && is_meant(record)).map(|record| record.name.to_string()))
+            let meant = records.iter().filter(|record| !record.is_part() && is_meant(record));
+            Vec::from_iter(meant.map(|record| record.name.to_string()))
         };
         let waiting = names(&|record| !self.fabric().room(record.copies).is_writable);
         let min_copies = self.cluster.as_ref().map_or(1, |(cluster, _)| cluster.options.min_copies);

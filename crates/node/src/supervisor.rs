@@ -1,5 +1,6 @@
 //! Opening, handing over and deleting the shares that are this node's, one step for each share at a time.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::select;
 use weft_coordinator::Transaction;
 use weft_coordinator::record::Record;
-use weft_fabric::{NodeId, Task};
+use weft_fabric::{NodeId, ShardId, Task};
 use weft_fs::{Fs, Share};
 use weft_runtime::within;
 
@@ -29,11 +30,8 @@ impl Catalogue {
     /// Gives this node's shares to the others, as far as they take them.
     pub async fn hand_over_all(self: &Arc<Self>) {
         self.fabric.begin_stopping();
-        let is_done = || {
-            let slots = self.slots.lock();
-            let homes = slots.values().map(|slot| (slot.record.shard, slot.record.home)).collect();
-            self.fabric.tasks(&homes).values().all(|task| !matches!(task, Task::Give(_))).then_some(())
-        };
+        let is_done =
+            || self.tasks(&self.slots.lock()).values().all(|task| !matches!(task, Task::Give(_))).then_some(());
         within(&*self.world, HANDOVER_PATIENCE, self.until(is_done)).await;
     }
 
@@ -63,10 +61,27 @@ impl Catalogue {
         }));
     }
 
+    fn tasks(&self, slots: &BTreeMap<u64, Slot>) -> BTreeMap<ShardId, Task> {
+        let mut groups = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for Slot { record, .. } in slots.values() {
+            groups.entry(record.group()).or_default().insert(record.shard, record.home);
+        }
+        self.fabric.tasks(&Vec::from_iter(groups.into_values()))
+    }
+
+    /// Does nothing unless the share is open here and at rest.
+    pub(crate) fn start_giving(self: &Arc<Self>, id: u64, successor: NodeId) {
+        let mut slots = self.slots.lock();
+        if let Some(slot) = slots.get_mut(&id).filter(|slot| !slot.is_busy && self.shares.by_id(id).is_some()) {
+            slot.is_busy = true;
+            self.world.spawn(Box::pin(self.clone().attempt(slot.clone(), Step::Give(successor))));
+        }
+    }
+
     fn supervise(self: &Arc<Self>) {
         self.refresh();
         let (mut slots, now) = (self.slots.lock(), self.world.monotonic());
-        let tasks = self.fabric.tasks(&slots.values().map(|slot| (slot.record.shard, slot.record.home)).collect());
+        let tasks = self.tasks(&slots);
         for slot in slots.values_mut() {
             let (record, share) = (&slot.record, self.shares.by_id(slot.record.id));
             // The shard has logged why it failed.
@@ -80,6 +95,9 @@ impl Catalogue {
                     (slot.setback, slot.pause) = (None, Duration::ZERO);
                     continue;
                 }
+                // The record is all that names its parts, so it goes last.
+                (_, Stage::Deleting) if record.parts().any(|part| tasks.contains_key(&part.shard)) => continue,
+                (_, Stage::Recovering) if record.is_part() => continue,
                 (_, Stage::Deleting) => {
                     // Which ends an opening that waits for other nodes.
                     self.engine.abandon(record.shard);
@@ -127,20 +145,25 @@ impl Catalogue {
         self.progress.notify_waiters();
     }
 
-    async fn open_share(&self, record: &ShareRecord) -> Result<(), Error> {
+    async fn open_share(self: &Arc<Self>, record: &ShareRecord) -> Result<(), Error> {
         let opening = self.openings.acquire().await;
         let shard = self.engine.open(record.shard, record.copies).await?;
         drop(opening);
         let fs = Fs::open_within(shard, self.retry_memory.clone()).await?;
-        if record.stage == Stage::Creating {
+        if record.settings.distributed {
+            fs.join(record.id, self.courier());
+        }
+        if record.stage == Stage::Creating && !record.is_part() {
+            self.await_parts(record).await?;
             self.describe(&fs, &ShareRecord { stage: Stage::Live, ..record.clone() }).await;
             self.update(&record.name, record.id, |record| Ok(ShareRecord { stage: Stage::Live, ..record })).await?;
         } else if record.stage == Stage::Recovering {
             self.read_description(record, &fs).await?;
         }
         // Under the lock, so that no change of its settings is missed.
-        if let Some(Slot { record, .. }) = self.slots.lock().get(&record.id).filter(|it| it.record.stage == Stage::Live)
-        {
+        let is_ready =
+            |record: &ShareRecord| record.stage == Stage::Live || (record.stage == Stage::Creating && record.is_part());
+        if let Some(Slot { record, .. }) = self.slots.lock().get(&record.id).filter(|it| is_ready(&it.record)) {
             self.shares.insert(Arc::new(Share::new(record.id, record.name.to_string(), record.settings.clone(), fs)));
         }
         Ok(())
@@ -149,7 +172,9 @@ impl Catalogue {
     async fn apply(&self, record: &ShareRecord) -> Result<(), Error> {
         let Some(share) = self.shares.by_id(record.id) else { return Ok(()) };
         share.fs.shard().set_copies(record.copies).await?;
-        self.describe(&share.fs, record).await;
+        if !record.is_part() {
+            self.describe(&share.fs, record).await;
+        }
         Ok(())
     }
 

@@ -125,7 +125,7 @@ impl Machine {
     }
 
     /// Runs `main` beside the node's tasks. Gives `None` if the time for a crash came first, and an error if it hangs.
-    pub(crate) fn run_until_crash<T>(&mut self, main: impl Future<Output = Result<T>>) -> Result<Option<T>> {
+    pub fn run_until_crash<T>(&mut self, main: impl Future<Output = Result<T>>) -> Result<Option<T>> {
         self.executor.run(pin!(main))?.transpose()
     }
 

@@ -16,8 +16,9 @@ pub async fn run(data: &Path, command: ShareCommand) -> Result<()> {
     match command {
         ShareCommand::List(format) => format.print(&client.shares().await?, |shares| text::shares(shares)),
         ShareCommand::Show { name, format } => format.print(&client.share(&name).await?, in_words),
-        ShareCommand::Create(settings) => {
-            settings.format.print(&client.create_share(&settings.name, &settings.change()).await?, in_words)
+        ShareCommand::Create { settings, distributed } => {
+            let change = ShareChange { distributed: distributed.then_some(true), ..settings.change() };
+            settings.format.print(&client.create_share(&settings.name, &change).await?, in_words)
         }
         ShareCommand::Set(settings) => {
             let change = settings.change();

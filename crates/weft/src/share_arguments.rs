@@ -13,7 +13,13 @@ use crate::arguments::{Format, SIZES, address};
 pub enum ShareCommand {
     /// Make an empty share, and print how to mount it
     #[command(after_help = SIZES)]
-    Create(ShareSettings),
+    Create {
+        #[command(flatten)]
+        settings: ShareSettings,
+        /// Spread the top-level directories over all nodes. Files cannot be renamed or linked between them
+        #[arg(long)]
+        distributed: bool,
+    },
     /// List the shares
     List(Format),
     /// Show a share's settings and use, and how to mount it
@@ -112,6 +118,7 @@ impl ShareSettings {
             reserved_port: (self.reserved_port || self.any_port).then_some(self.reserved_port),
             quota_bytes: self.quota,
             copies: self.copies,
+            distributed: None,
         }
     }
 }

@@ -96,7 +96,7 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
         ("Their ports", ports.into()),
     ]);
     let distribution = share.distribution.as_ref().map(distribution_text::in_words).unwrap_or_default();
- paragraphs([fields, distribution, mounting(share, data)])
+    paragraphs([fields, distribution, mounting(share, data)])
 }
 
 pub fn owner(share: &ShareInfo) -> String {

@@ -1,6 +1,6 @@
 //! Between the file system's types and those on the wire.
 
-use weft_fs::{self as fs, Change, Error, Kind, NewTime, Share};
+use weft_fs::{self as fs, Change, Error, Kind, NewTime};
 
 use super::{Outcome, Target};
 use crate::wire::nfs3::*;
@@ -8,8 +8,8 @@ use crate::wire::{Handle, Xdr};
 
 const NANOS_MAX: u32 = 999_999_999;
 
-pub fn handle(share: &Share, inode: u64) -> Handle {
-    Handle::new(&share.handle(inode).encode()).expect("a handle is half as long as the protocol allows")
+pub fn handle(handle: fs::Handle) -> Handle {
+    Handle::new(&handle.encode()).expect("a handle is half as long as the protocol allows")
 }
 
 pub fn file_type(kind: Kind) -> FileType {
@@ -35,7 +35,7 @@ pub fn attributes(within: fs::Handle, of: &fs::Attributes) -> Attributes {
         size: of.size_bytes,
         used: of.used_bytes,
         device: Device { major: of.device.major, minor: of.device.minor },
-        fsid: within.share,
+        fsid: within.whole(),
         fileid: of.inode,
         atime: of.atime.into(),
         mtime: of.mtime.into(),
@@ -45,7 +45,7 @@ pub fn attributes(within: fs::Handle, of: &fs::Attributes) -> Attributes {
 
 impl Target<'_> {
     pub fn attributes(&self, of: &fs::Attributes) -> Attributes {
-        attributes(self.share.handle(self.inode), of)
+        attributes(self.handle, of)
     }
 
     pub fn wcc(&self, Change { before, after }: &Change) -> Wcc {

@@ -39,7 +39,7 @@ pub async fn names_and_attributes(target: &Target<'_>, call: &ReadDirPlus) -> Ou
         entry,
         attributes: listed.attributes.map(|attributes| target.attributes(&attributes)),
         // Whoever may not search the directory gets no handles.
-        object: listed.attributes.map(|_| handle(&target.share, listed.inode)),
+        object: listed.attributes.map(|_| handle(target.handle.to(listed.inode))),
     };
     let entries = List(fitting.map(plus).collect());
     let eof = listing.end && entries.0.len() == listing.entries.len();

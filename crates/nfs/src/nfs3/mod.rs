@@ -8,36 +8,34 @@ mod names;
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::time::Instant;
-use weft_fs::{Caller, Error, NOBODY, Request, Share, Shares};
+use weft_fs::{Caller, Error, NOBODY, Request, Share};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::limits::{LISTING_BYTES_MAX, TRANSFER_BYTES_MAX};
+use crate::reach::{self, Reach};
 use crate::transport::{Exchange, Unanswered};
 use crate::wire::Handle;
 use crate::wire::Xdr;
 use crate::wire::nfs3::*;
 use crate::wire::rpc::{Call, Credentials, Procedure};
+pub use attributes::granted;
 use convert::Aftermath;
-pub use convert::handle;
+pub use convert::{file_type, handle};
+pub use data::read_directly;
 
 /// The most that precedes a WRITE's payload, which the file system tells from others by its checksums.
 const WRITE_HEAD_BYTES: usize = Handle::BYTES_MAX + 24;
-/// A damaged file can be read many times a second.
-const FAULT_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Nfs3 {
-    shares: Arc<Shares>,
-    fault_logged: Mutex<Option<Instant>>,
+    reach: Arc<Reach>,
 }
 
 /// An admitted call: the object that its first handle names, and who acts on it.
 struct Target<'a> {
     exchange: &'a Exchange<'a>,
     share: Arc<Share>,
+    handle: weft_fs::Handle,
     inode: u64,
     caller: Caller,
 }
@@ -79,6 +77,14 @@ pub fn is_change(call: &Call) -> bool {
     call.program == PROGRAM && matches!(call.procedure, SetAttr::NUMBER | Write::NUMBER..=Link::NUMBER)
 }
 
+/// It is stored, so it must stay the same from release to release.
+pub fn hash_address(address: IpAddr) -> u64 {
+    xxh3_64(&match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    })
+}
+
 /// The share that the call's first handle names.
 pub fn share_of(exchange: &Exchange) -> Option<u64> {
     Some(weft_fs::Handle::decode(&exchange.arguments().read::<Handle>().ok()?)?.share)
@@ -98,13 +104,13 @@ pub fn refuse(exchange: &Exchange, status: Status) -> Result<(), Unanswered> {
 }
 
 impl Nfs3 {
-    pub fn new(shares: Arc<Shares>) -> Self {
-        Self { shares, fault_logged: Mutex::default() }
+    pub fn new(reach: Arc<Reach>) -> Self {
+        Self { reach }
     }
 
     /// The procedures that are boxed would make the future of every other larger, and take a flush or a scan anyway.
     pub async fn answer(&self, exchange: &Exchange<'_>) -> Result<(), Unanswered> {
-        exchange.require_version(VERSION, VERSION)?;
+        exchange.require_version(VERSION, crate::wire::nfs4::VERSION)?;
         match exchange.call.procedure {
             Null::NUMBER => exchange.reply(&()),
             GetAttr::NUMBER => self.run(exchange, attributes::get).await,
@@ -149,7 +155,10 @@ impl Nfs3 {
         };
         let status = match fault {
             Fault::Fs(Error::Unavailable(_)) => return Err(Unanswered::Unavailable),
-            Fault::Fs(error) => convert::status(self.logged(error, exchange)),
+            Fault::Fs(error) => {
+                self.reach.log(&error, Some(exchange.link.peer));
+                convert::status(error)
+            }
             Fault::Protocol(status) => status,
         };
         let now = match &target {
@@ -161,27 +170,10 @@ impl Nfs3 {
 
     fn admit<'a>(&self, exchange: &'a Exchange, handle: &Handle) -> Outcome<Target<'a>> {
         let handle = weft_fs::Handle::decode(handle).ok_or(Status::BadHandle)?;
-        let share = self.shares.by_handle(&handle)?;
-        let mut caller = match &exchange.call.credentials {
-            Credentials::System(user) => {
-                Caller { uid: user.uid, gid: user.gid, groups: smallvec::SmallVec::from_slice(&user.groups) }
-            }
-            _ => Caller::new(NOBODY, NOBODY),
-        };
+        let share = self.reach.shares.by_handle(&handle)?;
+        let mut caller = reach::caller(&exchange.call.credentials);
         share.admit(exchange.link.peer, &mut caller).map_err(|_| Status::Access)?;
-        Ok(Target { exchange, share, inode: handle.inode, caller })
-    }
-
-    /// The client learns only that there was an I/O error, so its cause goes to the log.
-    fn logged(&self, error: Error, exchange: &Exchange) -> Error {
-        if let Error::Io(cause) = &error {
-            let mut logged = self.fault_logged.lock();
-            if logged.is_none_or(|at| at.elapsed() >= FAULT_LOG_INTERVAL) {
-                *logged = Some(Instant::now());
-                tracing::warn!("a request of {} failed: {cause}", exchange.link.peer);
-            }
-        }
-        error
+        Ok(Target { exchange, share, handle, inode: handle.inode, caller })
     }
 }
 
@@ -190,21 +182,22 @@ impl Target<'_> {
     /// It is stored, so the hash must stay the same from release to release.
     fn request(&self) -> Option<Request> {
         let (call, arguments) = (&self.exchange.call, self.exchange.arguments().rest());
-        let address = match self.exchange.link.peer.ip() {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
+
         let uid = if let Credentials::System(user) = &call.credentials { user.uid } else { NOBODY };
         let seed = xxh3_64([call.xid, call.procedure, uid].map(u32::to_be_bytes).as_flattened());
         let bytes = if call.procedure == Write::NUMBER { WRITE_HEAD_BYTES } else { usize::MAX };
         let hash = xxh3_64_with_seed(&arguments[..bytes.min(arguments.len())], seed);
-        Some(Request { client: xxh3_64(&address.octets()), hash })
+        Some(Request { client: hash_address(self.exchange.link.peer.ip()), hash })
     }
 
     /// The inode that a second handle names, which must be in the same file system.
     fn sibling(&self, handle: &Handle) -> Outcome<u64> {
         let handle = weft_fs::Handle::decode(handle).ok_or(Status::BadHandle)?;
-        if self.share.handle(handle.inode) == handle { Ok(handle.inode) } else { Err(Status::XDev.into()) }
+        if handle == (weft_fs::Handle { inode: handle.inode, ..self.handle }) {
+            Ok(handle.inode)
+        } else {
+            Err(Status::XDev.into())
+        }
     }
 
     async fn current(&self) -> Outcome<Attributes> {

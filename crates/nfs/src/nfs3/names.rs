@@ -9,7 +9,7 @@ use crate::wire::nfs3::*;
 pub async fn lookup(target: &Target<'_>, call: &Lookup) -> Outcome<LookupOk> {
     let found = target.share.fs.lookup(&target.caller, target.inode, &call.place.name).await?;
     Ok(LookupOk {
-        object: handle(&target.share, found.attributes.inode),
+        object: handle(target.handle.to(found.attributes.inode)),
         attributes: Some(target.attributes(&found.attributes)),
         directory: Some(target.attributes(&found.directory)),
     })
@@ -70,7 +70,7 @@ pub async fn rename(target: &Target<'_>, Rename { from, to }: &Rename) -> Outcom
 
 fn created(target: &Target, created: Created) -> CreateOk {
     CreateOk {
-        object: Some(handle(&target.share, created.inode)),
+        object: Some(handle(target.handle.to(created.inode))),
         attributes: created.attributes.map(|attributes| target.attributes(&attributes)),
         directory: target.wcc(&created.directory),
     }

@@ -7,6 +7,7 @@ use weft_fs::{self as fs, Handle, Kind, Permissions, ROOT, Usage, Who};
 use super::PSEUDO_ROOT;
 use super::compound::Compound;
 use super::fault::{Outcome, require};
+use super::referrals::{Locations, fsid};
 use super::results::Results;
 use super::settable::{SETTABLE, WRITE_ONLY};
 use crate::limits::TRANSFER_BYTES_MAX;
@@ -33,12 +34,13 @@ const CHANGE_IS_OPAQUE: u32 = 4;
 /// The access bits of version 3.
 const ACCESS_BITS: u32 = 0x3f;
 
-/// All that its attributes are made from. The last two are there if they were asked for.
+/// All that its attributes are made from. The last three are there if they were asked for.
 pub struct Object {
     pub handle: Handle,
     pub attributes: fs::Attributes,
     pub usage: Usage,
     pub acl: Vec<fs::Ace>,
+    pub locations: Option<Box<Locations>>,
 }
 
 /// An object of which no more is known.
@@ -69,7 +71,8 @@ pub fn entry_number(share: u64) -> u64 {
 
 impl Compound<'_> {
     pub fn supported(&self) -> Bitmap {
-        Bitmap(ALL.0 & ((1 << (LAST[self.minor as usize] + 1)) - 1))
+        let is_distributed = self.current.is_some_and(|current| current.handle.top != 0);
+        Bitmap((ALL.0 | u128::from(is_distributed) << LOCATIONS) & ((1 << (LAST[self.minor as usize] + 1)) - 1))
     }
 
     /// What of `wanted` can be read.
@@ -80,7 +83,10 @@ impl Compound<'_> {
 
     pub async fn describe(&self, handle: Handle, attributes: fs::Attributes, wanted: Bitmap) -> Outcome<Object> {
         let usage = Usage { total_bytes: 0, free_bytes: 0, used_bytes: 0, files: 0, free_files: 0 };
-        let mut object = Object { handle, attributes, usage, acl: Vec::new() };
+        let mut object = Object { handle, attributes, usage, acl: Vec::new(), locations: None };
+        if wanted.has(LOCATIONS) {
+            object.locations = Some(Box::new(self.locations(handle)?));
+        }
         if wanted.meets(OF_USAGE) && handle != PSEUDO_ROOT {
             object.usage = Box::pin(self.ask(handle, &steps::StatFs {})).await?;
         }
@@ -168,7 +174,8 @@ impl Object {
                 TYPE => out.add(&file_type(of.kind)),
                 CHANGE => out.add(&of.change),
                 SIZE => out.add(&of.size_bytes),
-                FSID => out.add(&(handle.share, handle.snapshot)),
+                FSID => out.add(&fsid(handle)),
+                LOCATIONS => self.locations.iter().for_each(|locations| out.add(&**locations)),
                 HANDLE => encode_slice(&handle.encode(), out),
                 MOUNTED_ON_FILEID if of.inode == ROOT && !is_root => out.add(&entry_number(handle.share)),
                 FILEID | MOUNTED_ON_FILEID => out.add(&of.inode),

@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::fault::{Fault, Outcome, require};
 use super::limits::{OPERATIONS_MAX, REPLY_FRAME_BYTES, TAG_BYTES_MAX, UNRESERVED_REPLY_BYTES};
+use super::referrals::Crossing;
 use super::results::{Mark, Results};
 use super::sessions::Turn;
 use super::{Nfs4, PSEUDO_ROOT};
@@ -49,6 +50,7 @@ pub struct Compound<'a> {
     /// Of the current file, as an earlier operation has left it.
     pub attributes: Option<Attributes>,
     pub permissions: Option<Permissions>,
+    pub crossing: Option<Box<Crossing>>,
     pub turn: Option<Turn>,
     /// Its session is gone, so it may only repeat changes that have run.
     pub is_posthumous: bool,
@@ -78,6 +80,7 @@ impl<'a> Compound<'a> {
             saved: None,
             attributes: None,
             permissions: None,
+            crossing: None,
             turn: None,
             is_posthumous: false,
             is_replayed: false,
@@ -199,6 +202,7 @@ impl<'a> Compound<'a> {
                 Ok(())
             }
             Operation::GetHandle => {
+                require(!self.is_referred(), Status::Moved)?;
                 let handle = self.handle()?;
                 self.reply(&(Handle::BYTES as u32, handle.encode()))
             }
@@ -283,7 +287,7 @@ impl<'a> Compound<'a> {
 
     pub fn go_to(&mut self, handle: Handle, attributes: Option<Attributes>) {
         self.current = Some(Position { handle, stateid: Stateid::INVALID });
-        (self.attributes, self.permissions) = (attributes, None);
+        (self.attributes, self.permissions, self.crossing) = (attributes, None, None);
     }
 
     /// Answers with a stateid, which becomes the current one.

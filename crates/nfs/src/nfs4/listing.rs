@@ -42,7 +42,10 @@ impl Compound<'_> {
         for (index, entry) in entries.iter().enumerate() {
             self.out.add(&entry.cookie);
             encode_slice(&entry.name, &mut self.out);
+            let may_refer = directory.top == ROOT && !wanted.is_within(IN_ENTRY);
+            let is_referred = may_refer && Box::pin(self.add_if_referred(directory, entry, wanted)).await;
             match self.describe_entry(directory, entry, wanted).await {
+                _ if is_referred => {}
                 Ok(object) => self.add_attributes(&object, wanted),
                 Err(Fault::Status(status)) if wanted.has(READ_ERROR) => {
                     self.out.add(&(Bitmap::of(&[READ_ERROR]), (size_of::<u32>() as u32, status)));
@@ -96,8 +99,8 @@ impl Compound<'_> {
         let (handle, attributes) = match (directory == PSEUDO_ROOT, wanted.is_within(IN_ENTRY)) {
             (true, true) => (Handle { share: entry.inode, inode: ROOT, ..directory }, bare(ROOT, Kind::Directory)),
             (true, false) => Box::pin(self.top_of(entry.inode)).await?,
-            (false, true) => (Handle { inode: entry.inode, ..directory }, bare(entry.inode, entry.kind)),
-            (false, false) => (Handle { inode: entry.inode, ..directory }, entry.attributes.ok_or(Status::Access)?),
+            (false, true) => (directory.to(entry.inode), bare(entry.inode, entry.kind)),
+            (false, false) => (directory.to(entry.inode), entry.attributes.ok_or(Status::Access)?),
         };
         self.describe(handle, attributes, wanted).await
     }

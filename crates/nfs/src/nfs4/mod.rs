@@ -16,6 +16,7 @@ mod listing;
 mod locks;
 mod names;
 mod opens;
+mod referrals;
 mod results;
 mod sequenced;
 mod sessions;
@@ -37,7 +38,7 @@ use compound::Compound;
 use limits::{ACL_BYTES_MAX, OPERATIONS_MAX};
 
 /// The directory that holds the shares. No file has the number 0.
-const PSEUDO_ROOT: Handle = Handle { share: 0, shard: 0, snapshot: 0, inode: 0 };
+const PSEUDO_ROOT: Handle = Handle { share: 0, top: 0, snapshot: 0, inode: 0 };
 
 pub struct Nfs4 {
     reach: Arc<Reach>,

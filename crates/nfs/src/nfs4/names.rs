@@ -39,31 +39,44 @@ impl Compound<'_> {
             return Box::pin(self.find_share(&name)).await;
         }
         match self.ask(directory, &steps::Lookup { name }).await {
-            Ok(attributes) => Ok((Handle { inode: attributes.inode, ..directory }, attributes)),
+            Ok(attributes) => Ok((directory.to(attributes.inode), attributes)),
             Err(Error::NotDirectory) => Err(self.not_a_directory(directory).await),
             Err(error) => Err(error.into()),
         }
     }
 
     async fn find_share(&self, name: &[u8]) -> Outcome<(Handle, fs::Attributes)> {
+        if let Some(found) = self.find_referred(name).await? {
+            return Ok(found);
+        }
+        let share = self.known_share(name).await?;
+        // Linux follows a referral only if its path starts with the very name that was mounted.
+        require(!share.settings.distributed || share.name.as_bytes() == name, Status::NoEnt)?;
+        self.top_of(share.id).await
+    }
+
+    pub async fn known_share(&self, name: &[u8]) -> Outcome<fs::Known> {
         let reach = &self.nfs.reach;
         if reach.shares.id_of(name).is_none()
             && !reach.has_caught_up(Instant::now() + reach.limits.reopen_timeout).await
         {
             return Err(Fault::Unavailable);
         }
-        self.top_of(reach.shares.id_of(name).ok_or(Status::NoEnt)?).await
+        Ok(reach.shares.id_of(name).and_then(|id| reach.shares.known(id)).ok_or(Status::NoEnt)?)
     }
 
-    /// The shard that holds a share's top directory has the share's id.
     pub async fn top_of(&self, share: u64) -> Outcome<(Handle, fs::Attributes)> {
-        let handle = Handle { share, shard: share, snapshot: 0, inode: ROOT };
+        let handle = self.nfs.reach.shares.known(share).ok_or(Status::NoEnt)?.root();
         Ok((handle, self.ask(handle, &steps::GetAttr {}).await?))
     }
 
     pub async fn lookup(&mut self, name: &Bytes) -> Outcome {
-        let (handle, attributes) = self.find(self.handle()?, component(name)?).await?;
+        let directory = self.handle()?;
+        let (handle, attributes) = self.find(directory, component(name)?).await?;
         self.go_to(handle, Some(attributes));
+        if directory.top == ROOT && handle.top != ROOT {
+            Box::pin(self.cross(directory, name)).await;
+        }
         Ok(())
     }
 
@@ -112,7 +125,7 @@ impl Compound<'_> {
         };
         let make = steps::Make { name: component(&create.name)?, what, new: self.new_attributes(&create.attributes)? };
         let created = self.change(directory, &make, Bytes::new()).await?;
-        self.go_to(Handle { inode: created.inode, ..directory }, created.attributes);
+        self.go_to(directory.to(created.inode), created.attributes);
         self.reply(&CreateOk { directory: change_info(&created.directory), set: create.attributes.present })
     }
 

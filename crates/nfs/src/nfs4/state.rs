@@ -53,6 +53,7 @@ pub enum Kind {
 #[derive(Default)]
 pub struct States {
     pub by_serial: HashMap<u32, State>,
+    /// By [`key`].
     by_file: HashMap<(Handle, u64), u32>,
     last_serial: u32,
     pub delegations: usize,
@@ -76,7 +77,7 @@ impl States {
     }
 
     pub fn of(&self, file: Handle, owner: u64) -> Option<u32> {
-        self.by_file.get(&(file, owner)).copied()
+        self.by_file.get(&key(file, owner)).copied()
     }
 
     pub fn get(&mut self, serial: u32) -> Outcome<&mut State> {
@@ -96,7 +97,7 @@ impl States {
         }
         self.delegations += usize::from(matches!(kind, Kind::Delegation { .. }));
         self.owners.count(owner, 1);
-        self.by_file.insert((file, owner), self.last_serial);
+        self.by_file.insert(key(file, owner), self.last_serial);
         self.by_serial.insert(self.last_serial, State { seqid: 0, file, owner, kind, tie, _room });
         self.last_serial
     }
@@ -118,7 +119,7 @@ impl States {
             }
         }
         self.owners.count(state.owner, -1);
-        self.by_file.remove(&(state.file, state.owner));
+        self.by_file.remove(&key(state.file, state.owner));
         Some(state)
     }
 
@@ -217,4 +218,9 @@ impl Compound<'_> {
         states.remove(stateid.serial);
         Ok(())
     }
+}
+
+/// Without the top-level directory, which a recall does not name.
+fn key(file: Handle, owner: u64) -> (Handle, u64) {
+    (Handle { top: 0, ..file }, owner)
 }

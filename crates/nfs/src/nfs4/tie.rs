@@ -209,20 +209,20 @@ impl Nfs4 {
             let states = &mut client.inner.lock().states;
             let found = states.of(file, DELEGATE).and_then(|serial| Some((serial, states.by_serial.get_mut(&serial)?)));
             match found {
-                Some((serial, State { kind: Kind::Delegation { recalled, has_agreed }, seqid, .. })) => {
+                Some((serial, State { kind: Kind::Delegation { recalled, has_agreed }, seqid, file, .. })) => {
                     if now > *recalled.get_or_insert(now) + client.lease {
                         states.revoke(serial, client.who.has_sessions);
                         None
                     } else if *has_agreed || *seqid == 0 {
                         return;
                     } else {
-                        Some(Stateid { seqid: *seqid, client: client.id(), serial })
+                        Some((Stateid { seqid: *seqid, client: client.id(), serial }, *file))
                     }
                 }
                 _ => None,
             }
         };
-        let Some(stateid) = wanted else {
+        let Some((stateid, file)) = wanted else {
             let _ = self.tell(tie, inode, &steps::ReturnDelegation { holder: client.holder }).await;
             return;
         };

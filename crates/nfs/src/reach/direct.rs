@@ -48,7 +48,7 @@ impl Reach {
     pub async fn read_directly(&self, visitor: &Visitor<'_>, file: Handle, read: &steps::Read) -> Option<fs::Read> {
         let cluster = self.cluster.get().filter(|_| read.count >= DIRECT_READ_BYTES_MIN)?;
         let engine = cluster.routes.engine()?;
-        let step = steps::Guide { asked: Inquiry::new(engine, file.shard, file.inode, read.offset, read.count) };
+        let step = steps::Guide { asked: Inquiry::new(engine, file.share, file.inode, read.offset, read.count) };
         let deadline = Instant::now() + self.limits.reopen_timeout;
         match super::send(cluster, file.share, deadline, visitor, file, &step).await?.ok()? {
             Guidance::Directions(directions) => directions.follow(engine).await,

@@ -26,7 +26,7 @@ pub const NO_CLIENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::UNS
 
 #[derive(Serialize, Deserialize)]
 struct Head<S> {
-    object: [u8; Handle::BYTES],
+    object: Handle,
     request: Option<Request>,
     step: S,
 }
@@ -69,7 +69,7 @@ pub fn call<S: Step>(visitor: &Visitor, object: Handle, step: &S) -> Bytes {
         credentials: visitor.credentials.clone(),
         verifier: Credentials::None,
     };
-    let head = Bytes::from(serialise(&Head { object: object.encode(), request: visitor.request, step }));
+    let head = Bytes::from(serialise(&Head { object, request: visitor.request, step }));
     let arguments = (call, (step.reply_bytes() as u32, (head, visitor.data.clone())));
     let mut record = Vec::with_capacity(arguments.encoded_bytes());
     arguments.encode(&mut record);
@@ -106,7 +106,7 @@ impl Reach {
         let Head::<S> { object, request, step } = postcard::from_bytes(&head).map_err(|_| Malformed)?;
         let client = Some(exchange.link.peer).filter(|&peer| peer != NO_CLIENT);
         let visitor = Visitor { client, request, data, ..Visitor::of(exchange) };
-        let mut outcome = self.run_here(&visitor, Handle::decode(&object).ok_or(Malformed)?, &step).await;
+        let mut outcome = self.run_here(&visitor, object, &step).await;
         if let Err(Error::Unavailable(_)) = outcome {
             return Err(Unanswered::Unavailable);
         }

@@ -3,6 +3,7 @@
 mod acls;
 mod checker;
 mod data;
+mod distributed;
 mod holds;
 mod locks;
 mod names;

@@ -150,7 +150,7 @@ fn a_share_admits_only_whom_its_settings_name() {
         let (shares, handle) = (Shares::default(), share.handle(ROOT));
         shares.insert(share.clone());
         assert!(shares.by_handle(&handle).is_ok());
-        assert_eq!(shares.by_handle(&weft_fs::Handle { shard: 9, ..handle }).err(), Some(Error::Stale));
+        assert_eq!(shares.by_handle(&weft_fs::Handle { top: 9, ..handle }).err(), Some(Error::Stale));
         shares.announce(5, "s".into(), Settings::default());
         assert!(matches!(shares.by_handle(&handle), Err(Error::Unavailable(_))) && shares.by_name("s").is_err());
         Ok(())

@@ -5,6 +5,7 @@ mod api;
 mod cluster;
 mod direct;
 mod disks;
+mod distributed;
 #[path = "../node/files.rs"]
 mod files;
 mod joining;
