@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use weft_shard::{Key, Transaction, View};
 
 use crate::error::{Error, Result};
-use crate::inode::Inode;
+use crate::inode::{Body, File, Inode};
 use crate::layout::{self, Space};
 use crate::limits::ACES_MAX;
 use crate::{Fs, Kind, NewAttributes};
@@ -89,6 +89,18 @@ impl Ace {
         self.allows && self.is_effective()
     }
 
+    /// A file made without a mode keeps what it inherited in this form, which no client can set, until the mode comes.
+    fn is_waiting(&self) -> bool {
+        self.flags == INHERIT_ONLY
+    }
+
+    /// What stands in its place if only `mask` is to apply here. It still hands down all that it did.
+    fn narrowed(self, mask: u32) -> impl Iterator<Item = Self> + use<> {
+        let handed_down = (self.flags & INHERITABLE != 0).then_some(Self { flags: self.flags | INHERIT_ONLY, ..self });
+        let applied = (mask != 0).then_some(Self::new(self.allows, mask, self.who));
+        if mask == self.mask { [Some(self), None] } else { [handed_down, applied] }.into_iter().flatten()
+    }
+
     /// What a new inode in the directory gets of this entry.
     fn handed_down(&self, kind: Kind) -> Option<Self> {
         let (is_directory, goes_on) = (kind == Kind::Directory, self.flags & NO_PROPAGATE == 0);
@@ -132,20 +144,26 @@ pub(crate) fn mode_of(acl: &[Ace]) -> u32 {
     CLASSES.into_iter().map(bits).sum()
 }
 
-/// The list after a `chmod`. The group's bits also limit the users and groups that it names.
+/// The list after a `chmod`, or after the mode that completes an exclusive create.
 pub(crate) fn with_mode(acl: &[Ace], mode: u32) -> Vec<Ace> {
-    confine(acl, CLASSES.map(|(_, shift)| rights_of(mode >> shift)), rights_of(mode >> 3))
+    let waiting: Vec<_> = acl.iter().filter(|ace| ace.is_waiting()).map(|ace| Ace { flags: 0, ..*ace }).collect();
+    if waiting.is_empty() { confine(acl, mode) } else { inherit(&waiting, mode, 0) }
 }
 
-/// Gives the three classes exactly these of the mode's rights, and named entries no more than `named`.
+/// Gives the three classes exactly their bits of `mode`, and named entries no more than the group's.
 ///
 /// Denials to named users and groups stay, and so does all that is handed down. A second call adds no entry.
-fn confine(acl: &[Ace], [owner, group, everyone]: [u32; 3], named: u32) -> Vec<Ace> {
+fn confine(acl: &[Ace], mode: u32) -> Vec<Ace> {
+    let rights @ [_, group, _] = CLASSES.map(|(_, shift)| rights_of(mode >> shift));
     let (mut confined, mut owner_place) = (Vec::new(), None);
-    for ace in acl {
+    for (place, ace) in acl.iter().enumerate() {
         let mask = match (ace.who, ace.allows) {
             _ if !ace.is_effective() => ace.mask,
-            (Who::User(_) | Who::Group(_), true) => ace.mask & ceiling(named),
+            (Who::User(_) | Who::Group(_), true) => {
+                // A denial to everyone makes way for the new bits, and must not uncover what stood behind it.
+                let covered = Verdict::of_class(&acl[..place], Who::Everyone).denied & MODE_RIGHTS;
+                ace.mask & ceiling(group) & !covered
+            }
             (Who::User(_) | Who::Group(_), false) => ace.mask,
             (_, true) => 0,
             (_, false) => ace.mask & !MODE_RIGHTS,
@@ -154,13 +172,18 @@ fn confine(acl: &[Ace], [owner, group, everyone]: [u32; 3], named: u32) -> Vec<A
             // It stays ahead of the denials that it was ahead of.
             owner_place.get_or_insert(confined.len());
         }
-        if mask == ace.mask {
-            confined.push(*ace);
-        } else {
-            confined.extend((ace.flags & INHERITABLE != 0).then_some(Ace { flags: ace.flags | INHERIT_ONLY, ..*ace }));
-            confined.extend((mask != 0).then_some(Ace::new(ace.allows, mask, ace.who)));
-        }
+        confined.extend(ace.narrowed(mask));
     }
+    with_classes(confined, acl, rights, owner_place)
+}
+
+/// Adds the entries that give the three classes these of the mode's rights to what is left of `acl`.
+fn with_classes(
+    mut confined: Vec<Ace>,
+    acl: &[Ace],
+    [owner, group, everyone]: [u32; 3],
+    owner_place: Option<usize>,
+) -> Vec<Ace> {
     let grant = |class, rights, limit| {
         let others = Verdict::of_class(acl, class).allowed & !MODE_RIGHTS & ceiling(limit);
         Ace::new(true, rights | others | COMMON_RIGHTS, class)
@@ -202,37 +225,61 @@ pub(crate) fn initial(
     new: &NewAttributes,
 ) -> Result<(u32, Option<Vec<Ace>>)> {
     let mode = new.mode.unwrap_or(if kind == Kind::Directory { 0o700 } else { 0o600 });
+    let umask = new.umask.unwrap_or(0) & PERMISSION_BITS;
     let acl = match &new.acl {
         _ if kind == Kind::Symlink => return Ok((PERMISSION_BITS, None)),
         Some(acl) => Some(accept(acl, kind)?),
         None if directory.has_acl() => {
             let inherited: Vec<_> = directory.acl(view)?.iter().filter_map(|ace| ace.handed_down(kind)).collect();
-            let (limit, unnamed) = if new.mode.is_some() { (mode, directory.mode) } else { (PERMISSION_BITS, mode) };
-            (!inherited.is_empty()).then(|| inherit(inherited, limit, unnamed))
+            let mut acl = (!inherited.is_empty()).then(|| inherit(&inherited, mode, umask));
+            if let Some(acl) = acl.as_mut().filter(|_| kind == Kind::File && new.mode.is_none()) {
+                acl.extend(inherited.iter().map(|ace| Ace { flags: INHERIT_ONLY, ..*ace }));
+            }
+            acl
         }
         None => None,
     };
     Ok(match acl {
         Some(acl) => (mode & !PERMISSION_BITS | mode_of(&acl), Some(acl)),
-        None => (mode & !(new.umask.unwrap_or(0) & PERMISSION_BITS), None),
+        None => (mode & !umask, None),
     })
 }
 
-/// Programs ask for mode 0666 and count on the umask, which inherited entries replace. So the mode is only a `limit`,
-/// and a class that no entry grants anything gets its bits of `unnamed`: handing down one denial opens nothing up.
-fn inherit(acl: Vec<Ace>, limit: u32, unnamed: u32) -> Vec<Ace> {
-    let is_named = |class| acl.iter().any(|ace| ace.grants() && (ace.who == class || ace.who == Who::Everyone));
-    let least = ceiling(rights_of(limit >> 6 & limit >> 3 & limit));
+/// Programs ask for mode 0666 and count on the umask. So the mode only limits what entries grant, and a class that none
+/// grants anything gets the mode less the umask. So does the owner, unless a grant names it alone.
+///
+/// No grant moves ahead of a denial, so each binds all whom it bound in `acl`.
+fn inherit(acl: &[Ace], mode: u32, umask: u32) -> Vec<Ace> {
+    let has_grant = |who| acl.iter().any(|ace| ace.grants() && ace.who == who);
+    let is_named = |class| has_grant(class) || (class != Who::Owner && has_grant(Who::Everyone));
+    let least = ceiling(rights_of(mode >> 6 & mode >> 3 & mode));
     if CLASSES.iter().all(|&(class, _)| is_named(class))
         && acl.iter().all(|ace| !ace.grants() || ace.mask & !least == 0)
     {
-        return acl;
+        return acl.to_vec();
     }
-    let rights = CLASSES.map(|(class, shift)| {
-        let Verdict { allowed, denied } = Verdict::of_class(&acl, class);
-        rights_of(limit >> shift) & if is_named(class) { allowed } else { rights_of(unnamed >> shift) & !denied }
+    let rights @ [owner, group, _] = CLASSES.map(|(class, shift)| {
+        let Verdict { allowed, denied } = Verdict::of_class(acl, class);
+        let unnamed = if is_named(class) { 0 } else { rights_of(!umask >> shift) & !denied };
+        rights_of(mode >> shift) & (allowed | unnamed)
     });
-    confine(&acl, rights, rights_of(limit >> 3))
+    let narrowed = |(place, ace): (usize, &Ace)| {
+        // The classes' grants go to the end. What a later denial would take from them there stays here too.
+        let contested = || {
+            let denials = acl[place..].iter().filter(|later| later.is_effective() && !later.allows);
+            ace.mask & denials.fold(0, |denied, later| denied | later.mask)
+        };
+        ace.narrowed(match (ace.who, ace.allows) {
+            _ if !ace.is_effective() => ace.mask,
+            (Who::User(_) | Who::Group(_), true) => ace.mask & ceiling(rights_of(mode >> 3)),
+            (Who::Owner, true) => contested() & ceiling(owner),
+            (Who::OwningGroup, true) => contested() & ceiling(group),
+            (Who::Everyone, true) => 0,
+            // What everyone was granted earlier, it denied to nobody.
+            (_, false) => ace.mask & !Verdict::of_class(&acl[..place], Who::Everyone).allowed,
+        })
+    };
+    with_classes(acl.iter().enumerate().flat_map(narrowed).collect(), acl, rights, None)
 }
 
 impl Inode {
@@ -244,7 +291,13 @@ impl Inode {
         if !self.has_acl() {
             return Ok(with_mode(&[], self.mode));
         }
-        layout::decode(&view.get(self.acl_key())?.ok_or_else(|| layout::damaged("an ACL is missing"))?)
+        let item = view.get(self.acl_key())?.ok_or_else(|| layout::damaged("an ACL is missing"))?;
+        let mut acl: Vec<Ace> = layout::decode(&item)?;
+        // Only the first change after an exclusive create can bring its mode.
+        if !matches!(self.body, Body::File(File { verifier: Some(_), .. })) {
+            acl.retain(|ace| !ace.is_waiting());
+        }
+        Ok(acl)
     }
 
     /// Sets the permission bits too. The inode is yet to be stored.
@@ -264,6 +317,7 @@ impl Inode {
 impl Fs {
     /// Anyone may read it. A `chmod` or inheritance can make it up to twice as long as [`ACES_MAX`], and five more.
     pub async fn acl(&self, inode: u64) -> Result<Vec<Ace>> {
-        self.view(|view| Inode::load(view, inode)?.acl(view)).await
+        let acl = self.view(|view| Inode::load(view, inode)?.acl(view)).await?;
+        Ok(acl.into_iter().filter(|ace| !ace.is_waiting()).collect())
     }
 }

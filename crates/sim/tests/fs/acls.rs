@@ -1,3 +1,5 @@
+mod inheritance;
+
 use weft_fs::{ACES_MAX, Ace, NewTime, Permissions, ROOT, Time, Who};
 
 use crate::*;
@@ -47,6 +49,19 @@ impl User {
 
     async fn prepend(&self, inode: u64, entries: &[Ace]) -> Result<Attributes> {
         Ok(self.set(inode, acl(&[entries, &self.acl(inode).await?].concat())).await?)
+    }
+
+    /// A directory of mode 1777 that hands these entries down.
+    async fn handing_down(&self, name: &str, entries: &[Ace]) -> Result<u64> {
+        let directory = self.directory(ROOT, name, 0o1777).await?;
+        let entries: Vec<_> = entries.iter().map(|ace| flagged(FILES | DIRECTORIES | INHERIT_ONLY, *ace)).collect();
+        Ok(self.prepend(directory, &entries).await?.inode)
+    }
+
+    fn member(&self, uid: u32, groups: &[u32]) -> Self {
+        let mut user = self.other(uid);
+        user.caller.groups.extend_from_slice(groups);
+        user
     }
 }
 
@@ -126,57 +141,6 @@ fn an_owners_rights_can_be_shared_but_not_its_privileges() {
 }
 
 #[test]
-fn inherited_entries_replace_the_umask_and_open_up_nothing_else() {
-    on_new_share(async |root| {
-        let (alice, bob, carol) = (root.other(1), root.other(2), root.other(3));
-        let usual = || NewAttributes { umask: Some(0o077), ..mode(0o666) };
-        let directory = alice.directory(ROOT, "d", 0o755).await?;
-        alice.prepend(directory, &[allow(Who::User(3), RWX)]).await?;
-        assert_eq!(alice.make(directory, "plain", usual()).await?.mode, 0o600);
-        let handed_down = [deny(Who::User(2), READ), allow(Who::User(3), RWX)];
-        alice.prepend(directory, &handed_down.map(|ace| flagged(FILES | DIRECTORIES | INHERIT_ONLY, ace))).await?;
-        let below = alice.directory(directory, "e", 0o777).await?;
-        let file = alice.make(below, "f", usual()).await?;
-        assert_eq!((root.getattr(below).await?.mode, file.mode), (0o755, 0o644));
-        assert_eq!([bob.bits(directory).await?, bob.bits(below).await?, carol.bits(file.inode).await?], [5, 1, 6]);
-        assert_eq!(bob.get(file.inode, 0, 1).await, Err(Error::AccessDenied));
-
-        let private = alice.make(below, "private", mode(0o600)).await?;
-        assert_eq!((private.mode, carol.bits(private.inode).await?), (0o600, 0));
-        let own = [allow(Who::Everyone, READ)];
-        let chosen = alice.make(below, "own", NewAttributes { mode: Some(0o4777), ..acl(&own) }).await?;
-        assert_eq!((chosen.mode, root.acl(chosen.inode).await?), (0o4444, own.into()));
-        let link = alice.symlink(&alice.caller, None, below, b"link", b"f", &usual()).await?.inode;
-        assert_eq!(alice.set(link, acl(&own)).await?.mode, 0o777);
-        Ok(())
-    });
-}
-
-#[test]
-fn each_flag_hands_an_entry_as_far_as_it_says() {
-    on_new_share(async |root| {
-        let entry = |flags| flagged(flags, deny(Who::User(2), READ));
-        for (flags, of_file, of_directory) in [
-            (0, None, None),
-            (FILES, Some(0), Some(FILES | INHERIT_ONLY)),
-            (FILES | NO_PROPAGATE, Some(0), None),
-            (DIRECTORIES | INHERIT_ONLY, None, Some(DIRECTORIES)),
-            (FILES | DIRECTORIES, Some(0), Some(FILES | DIRECTORIES)),
-            (FILES | DIRECTORIES | NO_PROPAGATE, Some(0), Some(0)),
-        ] {
-            let name = flags.to_string();
-            let top = root.mkdir(&root.caller, None, ROOT, name.as_bytes(), &acl(&[entry(flags)])).await?.inode;
-            let made = [root.file(top, "f", 0o666).await?, root.directory(top, "d", 0o777).await?];
-            for (inode, expected) in made.into_iter().zip([of_file, of_directory]) {
-                let found = root.acl(inode).await?.into_iter().find(|ace| ace.who == Who::User(2));
-                assert_eq!(found, expected.map(entry), "{flags}");
-            }
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn a_bad_list_changes_nothing() {
     on_new_share(async |root| {
         let before = root.make(ROOT, "f", mode(0o640)).await?;
@@ -245,6 +209,25 @@ async fn assert_within(root: &User, inode: u64, mode: u32) -> Result<()> {
     Ok(())
 }
 
+/// The file belongs to user and group 1, and was made in a directory with the list `given`.
+async fn assert_denials_bind(root: &User, file: u64, given: &[Ace]) -> Result<()> {
+    for (uid, groups) in [1, 2, 5].into_iter().flat_map(|uid| [[5, 5], [1, 5], [4, 5], [1, 4]].map(|ids| (uid, ids))) {
+        let is_meant = |who| match who {
+            Who::Owner => uid == 1,
+            Who::OwningGroup => uid == 1 || groups.contains(&1),
+            Who::Everyone => true,
+            Who::User(id) => id == uid,
+            Who::Group(id) => id == uid || groups.contains(&id),
+        };
+        let bits = root.member(uid, &groups).bits(file).await?;
+        for (bit, right) in [(4, READ), (2, WRITE), (1, EXECUTE)] {
+            let first = given.iter().find(|ace| ace.flags & FILES != 0 && ace.mask & right != 0 && is_meant(ace.who));
+            assert!(bits & bit == 0 || first.is_none_or(|ace| ace.allows), "user {uid} of {groups:?}: {given:?}");
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn mode_and_acl_agree_whatever_is_set_or_inherited() {
     let mut machine = machine();
@@ -268,7 +251,9 @@ fn mode_and_acl_agree_whatever_is_set_or_inherited() {
             assert_eq!(agreed(directory).await?.0, given);
             let new = NewAttributes { uid: Some(1), gid: Some(1), ..mode(bits) };
             let subdirectory = root.mkdir(&root.caller, None, directory, b"d", &new).await?.inode;
-            for child in [root.make(directory, "f", new).await?.inode, subdirectory] {
+            let file = root.make(directory, "f", new).await?.inode;
+            assert_denials_bind(&root, file, &given).await?;
+            for child in [file, subdirectory] {
                 assert_eq!(agreed(child).await?.1 & !bits, 0);
                 assert_within(&root, child, bits).await?;
             }
