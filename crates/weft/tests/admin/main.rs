@@ -10,6 +10,7 @@ mod distributed;
 mod files;
 mod joining;
 mod nodes;
+mod outage;
 mod playground;
 #[allow(dead_code, reason = "the node's tests use the rest")]
 #[path = "../node/rig.rs"]
