@@ -3,6 +3,8 @@
 //! After a change that is meant, and only while no release has the old format, make it anew as root:
 //! `WEFT_REPLACE_FIXTURE=1 cargo test -p weft --test node stored_format`
 
+mod version4;
+
 use std::fmt::Write;
 use std::fs;
 
@@ -12,21 +14,43 @@ use weft_nfs::wire::nfs3::{self, Device, DeviceNode, FileType, NewAttributes, No
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::files::{MIB, Sample, load, noise, store};
-use crate::rig::{Rig, run};
+use crate::rig::{Rig, files_in, run};
 
 const ARCHIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/node/fixture/format-1.tar.gz");
 const CONTENTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/node/fixture/format-1.txt");
+/// On a network that no machine has, so that a node outside the namespace finds no interface to put it on.
+const FLOATING: &str = "fd6b:91c4:e27a::50";
+const NETWORK: &str = "ip link set lo up; ip link add wire up type veth peer name far; ip link set far up; \
+                       ip address add fd6b:91c4:e27a::5/64 dev wire nodad";
+const TAGS: [&str; 2] = ["checkpointed", "journalled"];
+const SHARE_FIELDS: [&str; 13] = [
+    "name",
+    "id",
+    "allow",
+    "read_only",
+    "root_squash",
+    "squash_all",
+    "anonymous_uid",
+    "anonymous_gid",
+    "reserved_port",
+    "quota_bytes",
+    "copies",
+    "distributed",
+    "used_bytes",
+];
 
-/// A line for each share and each name in it.
+/// A line for each floating address, each share and each name in it, and then what only version 4 shows.
 async fn contents(rig: &Rig) -> String {
     let mut text = String::new();
+    for address in rig.json("address list").as_array().unwrap() {
+        writeln!(text, "address {} {}", address["address"], address["network"]).unwrap();
+    }
     for share in rig.json("share list").as_array().unwrap() {
-        let fields = ["name", "id", "allow", "root_squash", "reserved_port", "quota_bytes", "copies", "used_bytes"];
-        writeln!(text, "share {}", fields.map(|field| share[field].to_string()).join(" ")).unwrap();
+        writeln!(text, "share {}", SHARE_FIELDS.map(|field| share[field].to_string()).join(" ")).unwrap();
         let client = rig.try_mount("127.0.0.1", share["name"].as_str().unwrap()).await.unwrap();
         describe(&client, client.root(), "", &mut text).await;
     }
-    text
+    text + &version4::describe(rig, &TAGS)
 }
 
 async fn describe(client: &Client, directory: Handle, path: &str, text: &mut String) {
@@ -51,7 +75,13 @@ async fn describe(client: &Client, directory: Handle, path: &str, text: &mut Str
 }
 
 /// One of each kind, with names that end in `tag`.
-async fn populate(client: &Client, tag: &str) {
+async fn populate(rig: &Rig, tag: &str) {
+    let wide = rig.mount("wide").await;
+    let part = wide.mkdir(&wide.root(), format!("part-{tag}")).await.unwrap();
+    let file = wide.create(&part, "file").await.unwrap();
+    wide.write(&file, 0, tag.to_owned().into(), Stability::FileSync).await.unwrap();
+
+    let client = &rig.mount("default").await;
     let directory = client.mkdir(&client.root(), format!("directory-{tag}")).await.unwrap();
     let place = |name: &[u8]| Place { directory, name: Bytes::copy_from_slice(name) };
     let attributes = NewAttributes { mode: Some(0o2640), uid: Some(43210), gid: Some(43211), ..Default::default() };
@@ -72,23 +102,34 @@ async fn populate(client: &Client, tag: &str) {
     let text = store(client, &format!("text-{tag}"), &"compressible ".repeat(100_000).into()).await.unwrap();
     client.write(&text, 70_001, "overwritten".into(), Stability::FileSync).await.unwrap();
     client.write(&text, 5 * MIB as u64, "after a hole".into(), Stability::FileSync).await.unwrap();
+    // The node takes it for noise and gives it a data extent, but gzip sees the repeats.
+    store(client, &format!("large-{tag}"), &noise(2, 701).repeat(200).into()).await.unwrap();
     store(client, "removed", &"gone".into()).await.unwrap();
     client.remove(&client.root(), "removed").await.unwrap();
+    version4::annotate(rig, tag);
 }
 
 fn replace_the_fixture() {
     let rig = Rig::new();
-    let node = rig.serve("--disk data,size=256MiB");
-    rig.succeeds("share set default --no-root-squash");
-    rig.succeeds("share create empty --any-port --allow 127.0.0.0/8,fd00::/8 --quota 10G --copies 3");
-    run(async { populate(&rig.mount("default").await, "checkpointed").await });
+    let node = rig.serve_apart("-n", NETWORK, "serve --memory 192MiB --disk data,size=256MiB").unwrap();
+    rig.succeeds(&format!("address add {FLOATING}"));
     node.stop();
     let node = rig.serve("");
-    let text = run(async {
-        populate(&rig.mount("default").await, "journalled").await;
-        contents(&rig).await
-    });
+    rig.succeeds("share set default --no-root-squash");
+    rig.succeeds("share create empty --any-port --allow 127.0.0.0/8,fd00::/8 --quota 10G --copies 3");
+    rig.succeeds("share set empty --read-only 10.1.0.0/16 --squash-all --anonymous-uid 43212 --anonymous-gid 43213");
+    rig.succeeds("share create wide --distributed --no-root-squash");
+    run(populate(&rig, TAGS[0]));
+    node.stop();
+    let node = rig.serve("");
+    run(populate(&rig, TAGS[1]));
+    let _holder = version4::hold(&rig);
+    let text = run(contents(&rig));
     drop(node);
+    // Even compressed, the zeros at the ends of the extents would be a third of the archive.
+    for file in files_in(&rig.data).iter().filter(|file| file.extension().is_some_and(|kind| kind == "extent")) {
+        assert!(rig.command("fallocate", "--dig-holes").arg(file).status().unwrap().success());
+    }
     let excluded = "--exclude=token --exclude=lock --exclude=api.sock --exclude=*.free";
     let options = format!("--sparse --owner=0 --group=0 --numeric-owner {excluded} -I 'gzip -9' -cf '{ARCHIVE}' data");
     assert!(rig.command("tar", &options).status().unwrap().success());
@@ -106,6 +147,9 @@ fn the_stored_format_still_reads_the_same_and_takes_new_writes() {
     let node = rig.serve("");
     run(async {
         assert_eq!(contents(&rig).await, fs::read_to_string(CONTENTS).unwrap());
+        version4::verify_holds(&rig);
+        let wide = rig.mount("wide").await;
+        wide.mkdir(&wide.root(), "part-new").await.unwrap();
         let client = rig.mount("default").await;
         Sample::store(&client, 1).await.verify(&client).await;
     });

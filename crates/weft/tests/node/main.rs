@@ -1,10 +1,18 @@
 //! The `weft` binary as its users meet it: real processes, files and sockets, all on loopback.
 
 mod api;
+#[allow(dead_code, reason = "the NFS server's tests use the rest")]
+#[path = "../../../nfs/tests/server/client.rs"]
+mod client;
+#[allow(dead_code, reason = "the NFS server's tests use the rest")]
+#[path = "../../../nfs/tests/server/client4.rs"]
+mod client4;
 mod crashes;
 mod damage;
 mod files;
 mod fixture;
+#[path = "fixture/node.rs"]
+mod node;
 mod rig;
 mod serving;
 mod shares;
