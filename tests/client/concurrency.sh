@@ -13,7 +13,7 @@ together() {
     local connect='for (1 .. 600) { last if $peer = IO::Socket::INET->new("$ARGV[1]:9"); select undef, undef, undef, 0.1 }'
     on a mkdir -p "/mnt/files/$1"
     on a perl -e "$common; $listen; $2" "$1" >"$work/a" &
-    on b perl -e "$common; $connect; $3" "$1" "${addresses[a]}" >"$work/b" || { tail "$work/b" && return 1; }
+    on b perl -e "$common; $connect; $3" "$1" "${addresses[a]}" "$version" >"$work/b" || { tail "$work/b" && return 1; }
     wait $! || { tail "$work/a" && return 1; }
 }
 
@@ -39,13 +39,14 @@ each_of_500_exclusive_creates_has_one_winner() {
     diff <(sort -n "$work/a" "$work/b") <(seq 500)
 }
 
-# NFSv3 has no opens, so a file that is replaced between open and read may be stale. It must never be absent or mixed.
+# NFSv3 has no opens, so there a file that is replaced between open and read may be stale. It is never absent or mixed.
 a_file_replaced_by_rename_is_never_missing_or_mixed() {
     together replace \
         'for (1 .. 500) { put("new", sprintf("%04d", $_) x 5000); rename "new", "file" or die $!; $_ == 1 and print $peer "\n" }' \
         '<$peer>; until (told) {
             my ($file, $data);
-            unless (open $file, "<", "file" and defined sysread $file, $data, 30000) { $!{ESTALE} or die $!; next }
+            unless (open $file, "<", "file") { $!{ESTALE} or die $!; next }
+            unless (defined sysread $file, $data, 30000) { $!{ESTALE} && $ARGV[2] == 3 or die $!; next }
             $version = substr $data, 0, 4;
             $version > 0 && $data eq $version x 5000 or die "a mixture, or cut short at ", length $data;
             $seen{$version} = 1;
@@ -70,9 +71,9 @@ b_reads_each_of_1000_overwrites_by_a() {
 b_reads_each_overwrite_with_the_clock_set_back() {
     launcher=(env LD_PRELOAD="$(dpkg -L libfaketime | grep MT.so)" FAKETIME='2001-06-01 12:00:00' DONT_FAKE_MONOTONIC=1)
     restart_node TERM
-    new_share past
-    on a mount_share past
-    [[ $(on a stat -c %y /mnt/past) == 2001-* ]]
+    new_share "past-$version"
+    on a mount_share "past-$version"
+    [[ $(on a stat -c %y "/mnt/past-$version") == 2001-* ]]
     b_reads_each_of_1000_overwrites_by_a
 }
 
@@ -82,4 +83,13 @@ check each_of_500_exclusive_creates_has_one_winner
 check a_file_replaced_by_rename_is_never_missing_or_mixed
 check b_reads_each_of_1000_overwrites_by_a
 check b_reads_each_overwrite_with_the_clock_set_back
-check stored_data_is_sound
+prepare restart_node TERM
+switch_to 4.2 a b
+check unlinking_while_listing_sees_each_of_20000_names_once
+check each_of_500_exclusive_creates_has_one_winner
+check a_file_replaced_by_rename_is_never_missing_or_mixed
+check b_reads_each_overwrite_with_the_clock_set_back
+switch_to 4.0 a b
+check each_of_500_exclusive_creates_has_one_winner
+check a_file_replaced_by_rename_is_never_missing_or_mixed
+suffix='' check stored_data_is_sound

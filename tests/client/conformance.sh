@@ -2,19 +2,19 @@
 # Two outside suites: pjdfstest for POSIX behaviour, and fsx for data.
 source "$(dirname "$0")/harness.bash"
 
-# Linux's own server fails the same two over NFSv3: the client renames an open file instead of removing it, and the
-# protocol's seconds have 32 bits.
+# Linux's own server fails the same: the client renames an open file instead of removing it, and the seconds of version 3
+# have 32 bits.
 pjdfstest_fails_only_where_the_kernel_server_does() {
-    local configuration=$PWD/tests/client/pjdfstest.toml
+    local configuration=$PWD/tests/client/pjdfstest.toml failures=(unlink::open_file_not_freed)
+    [[ $version != 3 ]] || failures+=(utimensat::y2038)
     in_new_directory pjdfstest
     NO_COLOR=1 pjdfstest -c "$configuration" -p . &>/tmp/report || :
     grep -A 2 FAILED /tmp/report
-    same "$(awk '/FAILED/ { print $1 }' /tmp/report | sed 's/.*tests:://' | sort | xargs)" \
-        'unlink::open_file_not_freed utimensat::y2038'
-    same "$(grep -o '[0-9]* passed' /tmp/report)" '375 passed'
+    same "$(awk '/FAILED/ { print $1 }' /tmp/report | sed 's/.*tests:://' | sort | xargs)" "${failures[*]}"
+    same "$(grep -o '[0-9]* passed' /tmp/report)" "$((377 - ${#failures[@]})) passed"
 }
 
-fsx_finds_no_wrong_byte() { fsx -N 10000 -S 1 -P /tmp /mnt/files/fsx; }
+fsx_finds_no_wrong_byte() { fsx -N 5000 -S "${version/./}" -P /tmp /mnt/files/fsx; }
 
 # Here each write reaches the server at once, in pieces, over several connections.
 fsx_finds_no_wrong_byte_with_small_synchronous_transfers() {
@@ -23,8 +23,19 @@ fsx_finds_no_wrong_byte_with_small_synchronous_transfers() {
     fsx -N 2000 -S 2 -P /tmp /mnt/files/fsx
 }
 
+fsx_finds_no_wrong_byte_with_holes_and_copies() {
+    printf '%s\n' '[weights]' {posix_fallocate,punch_hole,copy_file_range,fsync,close_open}' = 3' >/tmp/fsx.toml
+    fsx -f /tmp/fsx.toml -N 3000 -S 3 -P /tmp /mnt/files/holes
+}
+
 prepare serve_to a
 check_on a pjdfstest_fails_only_where_the_kernel_server_does
 check_on a fsx_finds_no_wrong_byte
 check_on a fsx_finds_no_wrong_byte_with_small_synchronous_transfers
-check stored_data_is_sound
+for minor in 0 1 2; do
+    switch_to 4.$minor a
+    check_on a pjdfstest_fails_only_where_the_kernel_server_does
+    check_on a fsx_finds_no_wrong_byte
+done
+check_on a fsx_finds_no_wrong_byte_with_holes_and_copies
+suffix='' check stored_data_is_sound

@@ -44,17 +44,17 @@ a_32_bit_program_lists_a_directory() {
 
 an_owner_fills_a_file_created_read_only() {
     in_new_directory read-only
-    as_nobody bash -c 'umask 222 && head -c 3M /dev/urandom | tee /tmp/read-only >file'
+    as_nobody bash -c 'umask 222 && head -c 3M /dev/urandom | tee "$0" >file' "/tmp/read-only-$version"
     cold
     same "$(stat -c '%a %U' file)" '444 nobody'
-    cmp file /tmp/read-only
+    cmp file "/tmp/read-only-$version"
     refused 'Permission denied' as_nobody bash -c 'echo more >>file'
 }
 
 git_clones_collects_and_checks() {
     in_new_directory git
     as_nobody bash -euc '
-        git init -q /tmp/origin && cp -r /usr/include/netinet /usr/include/arpa /tmp/origin
+        rm -rf /tmp/origin && git init -q /tmp/origin && cp -r /usr/include/netinet /usr/include/arpa /tmp/origin
         git -C /tmp/origin add .
         git -C /tmp/origin -c user.name=Test -c user.email=test@example.org commit -qm First
         git clone -q /tmp/origin clone
@@ -82,15 +82,15 @@ sed_in_place_and_exclusive_creates_leave_sane_times_and_modes() {
 
 describe_tree() { (cd "$1" && find . -printf '%p %y %m %U:%G %T@ %l\n' -type f -printf '%p %n %s\n' | sort); }
 
-# With no options the client first tries NFSv4, wants a status daemon, and asks the server about ACLs.
+
 cp_and_rsync_preserve_a_tree_on_a_mount_without_options() {
     mkdir -p /run/tree/{empty,deep/er} /mnt/plain
     cp /usr/include/netinet/* /run/tree/deep/er
     cd /run/tree || return
     echo linked >one && ln one deep/two && ln -s ../one deep/symbolic
     chown 1234:5678 one && chmod 2750 empty && chmod 4711 one
-    rpcbind && rpc.statd --no-notify
     timeout 60 mount "$server:/plain" /mnt/plain
+    grep -q '/mnt/plain nfs4 .*vers=4.2' /proc/mounts
     same "$(cp -a /run/tree /mnt/plain/cp 2>&1 && cp -p one /mnt/plain 2>&1 && echo quiet)" quiet
     same "$(rsync -aHX /run/tree/ /mnt/plain/rsync 2>&1 && echo quiet)" quiet
     cold
@@ -98,6 +98,19 @@ cp_and_rsync_preserve_a_tree_on_a_mount_without_options() {
         diff -r /run/tree /mnt/plain/$copy
         diff <(describe_tree /run/tree) <(describe_tree /mnt/plain/$copy)
     done
+}
+
+a_name_that_is_not_utf8_is_the_same_on_both_versions() {
+    mkdir /mnt/three
+    mount -t nfs -o vers=3,nolock "$server:/plain" /mnt/three
+    mkdir /mnt/three/bytes
+    echo content >/mnt/three/bytes/$'caf\xe9\xff'
+    cd /mnt/plain/bytes || return
+    same "$(echo *)" $'caf\xe9\xff'
+    mv $'caf\xe9\xff' $'\xfe\x80'
+    same "$(</mnt/three/bytes/$'\xfe\x80')" content
+    rm $'\xfe\x80'
+    rmdir /mnt/three/bytes
 }
 
 owners_are_numbers_that_survive_a_restart() {
@@ -158,17 +171,21 @@ END
 prepare build_32_bit_program
 prepare serve_to a
 prepare new_share plain
-check_on a an_empty_share_lists_at_once
-check_on a a_directory_that_is_not_empty_stays
-check_on a a_name_that_is_not_utf8_round_trips
-check_on a names_that_differ_in_composition_or_case_are_different_files
-check_on a a_32_bit_program_lists_a_directory
-check_on a an_owner_fills_a_file_created_read_only
-check_on a git_clones_collects_and_checks
-check_on a sed_in_place_and_exclusive_creates_leave_sane_times_and_modes
 check_on a cp_and_rsync_preserve_a_tree_on_a_mount_without_options
-check owners_are_numbers_that_survive_a_restart
-check_on a the_16th_group_grants_access_and_the_20th_does_not
-check_on a pipes_sockets_and_devices_exist
-check_on a a_sparse_file_takes_about_nothing
-check stored_data_is_sound
+check_on a a_name_that_is_not_utf8_is_the_same_on_both_versions
+for next in 4.0 4.1 4.2 ''; do
+    check_on a an_empty_share_lists_at_once
+    check_on a a_directory_that_is_not_empty_stays
+    check_on a a_name_that_is_not_utf8_round_trips
+    check_on a names_that_differ_in_composition_or_case_are_different_files
+    check_on a a_32_bit_program_lists_a_directory
+    check_on a an_owner_fills_a_file_created_read_only
+    check_on a git_clones_collects_and_checks
+    check_on a sed_in_place_and_exclusive_creates_leave_sane_times_and_modes
+    check owners_are_numbers_that_survive_a_restart
+    check_on a the_16th_group_grants_access_and_the_20th_does_not
+    check_on a pipes_sockets_and_devices_exist
+    check_on a a_sparse_file_takes_about_nothing
+    [[ -z $next ]] || switch_to "$next" a
+done
+suffix='' check stored_data_is_sound

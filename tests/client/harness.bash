@@ -7,6 +7,7 @@ PATH=$PATH:/usr/sbin:/sbin
 work=$PEER_DIR
 export WEFT_DATA=$work/node
 server=10.77.0.1 network=10.77.0.0/24
+version=3
 declare -A addresses=([a]=10.77.0.2 [b]=10.77.0.3)
 
 ip link add bridge0 type bridge
@@ -21,9 +22,9 @@ check() {
     (strict && "${@:2}" "$1") &>"$work/$1.out"
     status=$?
     if ((status == 0)); then
-        echo "ok ${1//_/ } ($((SECONDS - start)) s)"
+        echo "ok ${1//_/ }${suffix-} ($((SECONDS - start)) s)"
     else
-        echo "FAILED ${1//_/ }"
+        echo "FAILED ${1//_/ }${suffix-}"
         tail -n 25 "$work/$1.out" "$WEFT_DATA.log" | sed 's/^/    /'
     fi
 }
@@ -130,7 +131,7 @@ on() {
     local address=${addresses[$1]} output
     shift
     output=$({
-        declare -p server network WEFT work
+        declare -p server network version WEFT work
         declare -f
         echo "(strict && ${*@Q}) </dev/null; echo status \$?"
     } | socat -t 600 - "TCP:$address:7,connect-timeout=1")
@@ -147,12 +148,26 @@ serve_to() {
     for guest; do on "$guest" mount_share files; done
 }
 
+# switch_to VERSION GUEST...: from now on their /mnt/files is a new share, on that version 4.
+switch_to() {
+    local guest
+    version=$1 suffix=" on $1"
+    prepare new_share "files-$1"
+    for guest in "${@:2}"; do prepare on "$guest" mount_anew; done
+}
+
 # --- In a guest.
 
-# mount_share NAME [OPTIONS]: at /mnt/NAME. Locks stay in the client, as the server has no lock service.
+# mount_share NAME [OPTIONS]: at /mnt/NAME. On version 3 locks stay in the client, which then needs no daemons.
 mount_share() {
     mkdir -p "/mnt/$1"
-    timeout 60 mount -t nfs -o "vers=3,nolock${2:+,$2}" "$server:/$1" "/mnt/$1"
+    timeout 60 mount -t nfs -o "vers=${version/%3/3,nolock}${2:+,$2}" "$server:/$1" "/mnt/$1"
+}
+
+# mount_anew: a new share in the place of `files`.
+mount_anew() {
+    umount /mnt/files
+    timeout 60 mount -t nfs -o "vers=$version" "$server:/files-$version" /mnt/files
 }
 
 # Makes the client forget what it has cached.

@@ -79,24 +79,30 @@ dd_survives_bursts_of_kills() {
 }
 
 make_rename_and_remove() {
-    mount_share relayed proto=tcp,port=3049,mountport=2049,mountproto=tcp
-    cd /mnt/relayed || return
+    local mount_options=,mountport=2049,mountproto=tcp
+    [[ $version == 3 ]] || mount_options=
+    mount_share "relayed-$version" "proto=tcp,port=3049$mount_options"
+    cd "/mnt/relayed-$version" || return
     for _ in {1..9}; do
         mkdir one
         mv -T one two
         rmdir two
     done
     same "$(ls -A)" ''
+    cd / && umount "/mnt/relayed-$version"
 }
 
 # After every second lost reply the node is killed too, so the answer to the retry must come from the disk.
 no_retry_through_a_restarting_relay_runs_twice() {
-    new_share relayed --any-port
+    new_share "relayed-$version" --any-port
+    : >"$work/lost"
     for round in {1..7}; do
         perl tests/client/relay.pl "$server" >>"$work/lost"
         ((round % 2)) || restart_node KILL
     done &
+    local relays=$!
     on a make_rename_and_remove
+    wait $relays
     same "$(sort "$work/lost" | xargs)" 'MKDIR MKDIR RENAME RENAME RMDIR RMDIR'
 }
 
@@ -105,4 +111,10 @@ check an_open_file_and_a_working_directory_outlive_restarts
 check a_deleted_files_handle_never_reaches_a_newer_file
 check dd_survives_bursts_of_kills
 check no_retry_through_a_restarting_relay_runs_twice
-check stored_data_is_sound
+for minor in 0 2; do
+    switch_to 4.$minor a
+    check an_open_file_and_a_working_directory_outlive_restarts
+    check dd_survives_bursts_of_kills
+    check no_retry_through_a_restarting_relay_runs_twice
+done
+suffix='' check stored_data_is_sound

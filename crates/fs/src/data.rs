@@ -136,7 +136,13 @@ impl Fs {
 
 /// The file if the caller may read it, how much of the range it has, and whether that reaches its end.
 #[inline]
-pub(crate) fn readable(view: &mut View, caller: &Caller, inode: u64, offset: u64, count: u32) -> Result<(Inode, u32, bool)> {
+pub(crate) fn readable(
+    view: &mut View,
+    caller: &Caller,
+    inode: u64,
+    offset: u64,
+    count: u32,
+) -> Result<(Inode, u32, bool)> {
     let inode = Inode::load(view, inode)?;
     let left_bytes = inode.file()?.size_bytes.saturating_sub(offset);
     caller.require_as_if_open(view, &inode, READ | EXECUTE)?;

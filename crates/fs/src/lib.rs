@@ -46,7 +46,7 @@ pub use names::{CreateMode, Created, Found, Special};
 pub use permission::{Caller, NOBODY, Permissions};
 pub use retry::{Request, RetryMemory};
 pub use routes::Routes;
-pub use share::{Known, Refusal, Settings, Share, Shares};
+pub use share::{Known, RESERVED_PORT_END, Refusal, Settings, Share, Shares};
 pub use xattr::XattrMode;
 
 /// The inode number of every share's top directory.

@@ -16,7 +16,7 @@ const LOOPBACK: [IpNet; 2] = [
     IpNet::new_assert(IpAddr::V6(Ipv6Addr::LOCALHOST), 128),
 ];
 /// Only root may send from a port below this.
-const RESERVED_PORT_END: u16 = 1024;
+pub const RESERVED_PORT_END: u16 = 1024;
 /// A share logs each kind of refusal at most this often, so that a client cannot flood the log.
 const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -67,8 +67,46 @@ pub(crate) const HOLD_POLL: Duration = Duration::from_millis(20);
 pub(crate) const OPENING_POLLS_MAX: usize = 25;
 /// Anyone can name a share that does not exist, so the coordinator is asked about those at most this often.
 pub(crate) const CATCH_UP_INTERVAL: Duration = Duration::from_millis(50);
+/// From here on a node reads the replicas of another's share itself. Asking for pointers is a call as forwarding is, so
+/// it saves only the cost of the bytes, which is less than that of a call below this size, and it may add a disk read.
+pub(crate) const DIRECT_READ_BYTES_MIN: u32 = 64 << 10;
+/// Steps that may wait at their owners for a lock or a recall: a quarter of what a connection between nodes carries.
+pub(crate) const WAITING_STEPS_MAX: usize = 128;
+/// How often an open looks its name up again, if the file is replaced each time before it is opened.
+pub(crate) const OPEN_ATTEMPTS_MAX: usize = 16;
+/// For one call to a client. It must end before the round of recalls that it is part of.
+pub(crate) const CALLBACK_TIMEOUT: Duration = Duration::from_secs(3);
+/// A damaged file can be read many times a second.
+pub(crate) const FAULT_LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// For one exchange with the machine's rpcbind.
 pub(crate) const RPCBIND_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Blocked NLM requests on a node. Each has a task, and up to 4 KiB of names.
+pub(crate) const WAITERS_MAX: usize = 4096;
+/// Of one client address, so that it leaves room for others.
+pub(crate) const ADDRESS_WAITERS_MAX: usize = 1024;
+/// Those that wait at their share's owner, which leaves the other half of such steps to NFSv4,
+pub(crate) const PATIENT_WAITERS_MAX: usize = WAITING_STEPS_MAX / 2;
+/// for this long at a time. A CANCEL has to wait as long.
+pub(crate) const LOCK_PATIENCE: Duration = Duration::from_millis(250);
+/// How often the rest try again.
+pub(crate) const LOCK_POLL: Duration = Duration::from_secs(1);
+/// How long an NLM request that must not block waits for delegations to come back.
+pub(crate) const LOCK_RECALL_PATIENCE: Duration = Duration::from_secs(2);
+/// How often a grant is sent to a client that does not answer.
+pub(crate) const GRANT_ATTEMPTS_MAX: usize = 4;
+/// How long the request of a client that cannot be called is remembered. Linux repeats it after 30 s.
+pub(crate) const SILENT_WAITER_LIFETIME: Duration = Duration::from_secs(60);
+/// For the answer to one datagram to a client,
+pub(crate) const DATAGRAM_TIMEOUT: Duration = Duration::from_secs(1);
+/// of which its portmapper is sent so many.
+pub(crate) const LOOKUP_DATAGRAMS_MAX: usize = 3;
+/// NLM answers that a node remembers for retries, and the states of as many hosts: 2 MiB in all.
+pub(crate) const LOCK_MEMORIES_MAX: usize = 32_768;
+/// Longer than a datagram lives, and than clients go on repeating one.
+pub(crate) const LOCK_ANSWER_LIFETIME: Duration = Duration::from_secs(120);
+/// Shares in which the locks of a rebooted host are freed at a time.
+pub(crate) const DISMISSALS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -84,6 +122,12 @@ pub struct Limits {
     pub owner_timeout: Duration,
     /// For the requests that are in flight at a stop.
     pub stop_timeout: Duration,
+    /// Where a client is asked for the port of its lock manager.
+    pub client_portmap_port: u16,
+    /// For what is remembered of NFSv4 clients: their sessions, opens and locks.
+    pub state_bytes: usize,
+    /// How long an NFSv4 client may be silent before others can take its locks.
+    pub lease: Duration,
 }
 
 impl Limits {
@@ -98,6 +142,9 @@ impl Limits {
             reopen_timeout: Duration::from_secs(10),
             owner_timeout: Duration::from_secs(120),
             stop_timeout: Duration::from_secs(2),
+            client_portmap_port: crate::PORTMAP_PORT,
+            state_bytes: 2 * quarter as usize,
+            lease: Duration::from_secs(60),
         }
     }
 }

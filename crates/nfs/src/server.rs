@@ -3,10 +3,10 @@
 //! A call whose share is not open here is held, and goes to whichever node has it open first.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::sync::Arc;
 
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, join_all};
 
 use weft_fs::{Routes, Shares};
 use weft_transport::{Handler, Message, Network, Service};
@@ -17,7 +17,7 @@ use crate::mount::Mounts;
 use crate::nfs3::Nfs3;
 use crate::nfs4::Nfs4;
 use crate::nlm::Nlm;
-use crate::reach::{Reach, Unreached};
+use crate::reach::{Reach, Unreached, Visitor, steps};
 use crate::transport::{self, Budget, Exchange, Link, Programs, Roster, Unanswered};
 use crate::wire::rpc::Call;
 use crate::{mount, nfs3, nfs4, nsm, portmap, reach, wire};
@@ -86,6 +86,16 @@ impl Server {
     /// Reads no more requests, answers those in flight within the stop timeout, and closes every connection.
     pub async fn stop(&self) {
         self.roster.stop(self.reach.limits.stop_timeout).await;
+    }
+
+    /// For an address that moves to another node, once its connections are closed. Its clients will send their changes
+    /// again there, so the owners are told to run none that came through here.
+    pub async fn give_up(&self, address: IpAddr) {
+        self.nfs4.forget_clients_at(address);
+        let shares = self.reach.cluster.get().map(Cluster::unsettled_shares).unwrap_or_default();
+        let roots = shares.into_iter().filter_map(|share| Some(self.reach.shares.known(share)?.root()));
+        // Any call carries the new generation.
+        join_all(roots.map(async |root| self.reach.run(&Visitor::NODE, root, &steps::GetAttr {}).await)).await;
     }
 
     pub fn connections(&self) -> usize {

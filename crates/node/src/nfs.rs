@@ -70,6 +70,15 @@ impl Listeners {
         Ok(listening)
     }
 
+    /// For an address whose connections have been told to close.
+    pub fn give_up(&self, address: IpAddr) {
+        let (server, ended) = (self.server.clone(), self.connections.ended());
+        tokio::task::spawn_local(async move {
+            ended.await;
+            server.give_up(address).await;
+        });
+    }
+
     fn listen(&self, nfs: Sockets, portmap: Option<Sockets>, listening: &mut JoinSet<()>) -> Result<(), Error> {
         let role =
             |own: SocketAddr| Port::Portmap { nfs: SocketAddr::new(own.ip(), self.nfs.port.unwrap_or_default()) };

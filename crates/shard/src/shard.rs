@@ -181,7 +181,10 @@ impl Shard {
     }
 
     /// Like [`Shard::read`], but it sees every change so far, and waits for those that it has seen.
-    pub async fn read_latest<T, E: From<Error>>(&self, read: impl FnMut(&mut View<'_>) -> Result<T, E>) -> Result<T, E> {
+    pub async fn read_latest<T, E: From<Error>>(
+        &self,
+        read: impl FnMut(&mut View<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
         self.view(true, true, read).await
     }
 

@@ -18,7 +18,7 @@ use futures_util::future::select;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
-use weft_shard::{Answer, Intent, Transaction};
+use weft_shard::{Answer, Intent, Transaction, View};
 
 use crate::Fs;
 use crate::error::{Error, Result};
@@ -53,6 +53,8 @@ pub struct News {
     pub recalls: Vec<u64>,
     /// Changes with each new recall.
     pub serial: u64,
+    /// Of the owner that says so.
+    pub epoch: u64,
 }
 
 #[derive(Default)]
@@ -71,10 +73,15 @@ impl Fs {
     /// Makes `holder` known in its term. One that `resumes` must be known already, so that it has lost nothing.
     pub async fn enter(self: &Arc<Self>, holder: Holder, tenure: Tenure, resumes: bool) -> Result<()> {
         let now = self.uptime();
-        if !self.holds.table.lock().has_entered(holder, tenure, now) {
-            self.edit_holds(|table, txn| table.enter(txn, holder, tenure, resumes, now)).await?;
-            self.tend_holds();
+        if self.holds.table.lock().has_entered(holder, tenure, now) {
+            return Ok(());
         }
+        // Files must be readable while writes have to wait. The holder is then journalled with its first lock.
+        let in_memory = |_: &mut View| self.holds.table.lock().enter(None, holder, tenure, resumes, now);
+        if self.shard().is_writable() || !self.view(in_memory).await? {
+            self.edit_holds(|table, txn| table.enter(Some(txn), holder, tenure, resumes, now)).await?;
+        }
+        self.tend_holds();
         Ok(())
     }
 
@@ -99,7 +106,7 @@ impl Fs {
     /// Renews the lease of a holder that was heard `age` ago. Waits up to `patience` for news after the serial `seen`.
     pub async fn renew(&self, holder: Holder, age: Duration, seen: u64, patience: Duration) -> Result<News> {
         let heard = self.uptime().saturating_sub(age);
-        let renew = || self.view(|_| self.holds.table.lock().renew(holder, heard));
+        let renew = || self.view(|_| self.holds.table.lock().renew(holder, heard, self.shard().epoch()));
         self.until(patience, renew, |news| !matches!(news, Ok(news) if news.is_settled && news.serial == seen)).await
     }
 

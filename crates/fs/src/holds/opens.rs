@@ -123,6 +123,19 @@ impl Fs {
         }
     }
 
+    /// Says whether the holder still had it, from this term or an earlier one.
+    pub async fn reclaim_delegation(&self, holder: Holder, inode: u64) -> Result<bool> {
+        self.edit_holds(|table, txn| {
+            let had =
+                table.of_file(inode).filter(|(_, hold)| hold.holder == holder.id && hold.what == What::Delegation);
+            let remove: Vec<_> = had.map(|(place, _)| place).collect();
+            let add = remove.first().map(|_| What::Delegation).into_iter().collect();
+            let is_kept = !remove.is_empty();
+            table.apply(txn, holder, Edit { remove, inode, add }).map(|()| is_kept)
+        })
+        .await
+    }
+
     /// Promises to recall before the file changes, unless it is likely to change soon. Says whether it did.
     pub async fn delegate(&self, holder: Holder, inode: u64) -> Result<bool> {
         let now = self.uptime();

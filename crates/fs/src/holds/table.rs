@@ -25,6 +25,8 @@ pub struct Record {
 pub struct Tenant {
     pub record: Record,
     serial: u64,
+    /// Its record in the index is this one.
+    is_stored: bool,
     pub heard: Duration,
     /// All its opens are in the table.
     pub is_settled: bool,
@@ -119,14 +121,15 @@ impl Table {
         tenant.map(|tenant| tenant.heard = now).is_some()
     }
 
+    /// Without a transaction it does nothing, and says so, if it would have to end an earlier boot's holds.
     pub fn enter(
         &mut self,
-        txn: &mut Transaction,
+        txn: Option<&mut Transaction>,
         holder: Holder,
         tenure: Tenure,
         resumes: bool,
         now: Duration,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let known = self.tenants.get(&holder.id);
         let kept = known.filter(|tenant| tenant.record.tenure.boot == tenure.boot).map(|tenant| tenant.serial);
         if resumes && kept.is_none() {
@@ -135,19 +138,26 @@ impl Table {
             return Err(Error::TooManyHolds);
         }
         let (record, serial) = (Record { holder, tenure }, kept.unwrap_or(self.last_serial + 1));
-        layout::put(txn, Space::Holds.key(0, serial), &record)?;
-        if kept.is_none() {
-            self.evict(txn, holder.id);
+        let is_stored = txn.is_some();
+        if let Some(txn) = txn {
+            layout::put(txn, Space::Holds.key(0, serial), &record)?;
+            if kept.is_none() {
+                self.evict(txn, holder.id);
+            }
+        } else if known.is_some() && kept.is_none() {
+            return Ok(false);
         }
         self.restore_tenant(serial, record, kept.is_none(), now);
-        Ok(())
+        self.tenant(holder)?.is_stored = is_stored;
+        Ok(true)
     }
 
     pub fn restore_tenant(&mut self, serial: u64, record: Record, is_new: bool, now: Duration) {
         let (holds, recalls) =
             self.tenants.remove(&record.holder.id).map(|tenant| (tenant.holds, tenant.recalls)).unwrap_or_default();
         let is_settled = is_new || record.tenure.lease.is_none();
-        let tenant = Tenant { record, serial, heard: now, is_settled, recalls, recall_serial: 0, holds };
+        let tenant =
+            Tenant { record, serial, is_stored: true, heard: now, is_settled, recalls, recall_serial: 0, holds };
         self.tenants.insert(record.holder.id, tenant);
         self.last_serial = self.last_serial.max(serial);
         self.may_be_in_grace |= !is_settled;
@@ -169,15 +179,18 @@ impl Table {
         tenant.holds.into_iter().for_each(|place| self.forget(place));
     }
 
-    pub fn renew(&mut self, holder: Holder, heard: Duration) -> Result<News> {
+    pub fn renew(&mut self, holder: Holder, heard: Duration, epoch: u64) -> Result<News> {
         let tenant = self.tenant(holder)?;
         tenant.heard = tenant.heard.max(heard);
         let recalls = tenant.recalls.keys().copied().take(RECALLS_AT_ONCE).collect();
-        Ok(News { is_settled: tenant.is_settled, recalls, serial: tenant.recall_serial })
+        Ok(News { is_settled: tenant.is_settled, recalls, serial: tenant.recall_serial, epoch })
     }
 
     pub fn apply(&mut self, txn: &mut Transaction, holder: Holder, edit: Edit) -> Result<()> {
         let object = self.admit(holder, &edit)?;
+        if let Tenant { is_stored: false, record, .. } = self.tenant(holder)? {
+            layout::put(txn, Space::Holds.key(0, object), record)?;
+        }
         for (serial, hold) in self.additions(holder, &edit).filter(|(_, hold)| hold.what.is_stored()) {
             layout::put(txn, Space::Holds.key(object, serial), &hold)?;
         }
@@ -185,7 +198,7 @@ impl Table {
             txn.erase(Space::Holds.key(object, place.1), 1);
         }
         self.carry_out(holder, &edit);
-        Ok(())
+        self.tenant(holder).map(|tenant| tenant.is_stored = true)
     }
 
     /// Does nothing, and says so, if any of the edit must be journalled.

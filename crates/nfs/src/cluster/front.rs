@@ -31,6 +31,11 @@ impl Drop for Unsettled<'_> {
 }
 
 impl Cluster {
+    /// The shares for which this node has given up on a change.
+    pub fn unsettled_shares(&self) -> Vec<u64> {
+        self.counters.read().keys().copied().collect()
+    }
+
     /// The owner's reply. `None` if there is no owner, it does not answer by `deadline`, or it is the owner no longer.
     pub async fn forward(
         &self,

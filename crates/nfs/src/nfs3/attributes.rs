@@ -1,6 +1,6 @@
 //! The procedures that describe an object or its file system, and SETATTR.
 
-use weft_fs::{FILE_BYTES_MAX, Kind, LINKS_MAX, NAME_BYTES_MAX};
+use weft_fs::{FILE_BYTES_MAX, Kind, LINKS_MAX, NAME_BYTES_MAX, Permissions};
 
 use super::convert::new_attributes;
 use super::{Outcome, Target};
@@ -18,14 +18,19 @@ pub async fn set(target: &Target<'_>, call: &SetAttr) -> Outcome<Wcc> {
 
 pub async fn access(target: &Target<'_>, call: &Access) -> Outcome<AccessOk> {
     let (attributes, may) = target.share.fs.access(&target.caller, target.inode).await?;
+    let access = call.access & granted(attributes.kind, may);
+    Ok(AccessOk { attributes: Some(target.attributes(&attributes)), access })
+}
+
+/// As the bits of ACCESS.
+pub fn granted(kind: Kind, may: Permissions) -> u32 {
     let when = |allowed: bool, bits: u32| bits * u32::from(allowed);
-    let beyond_reading = if attributes.kind == Kind::Directory {
+    let beyond_reading = if kind == Kind::Directory {
         when(may.execute, ACCESS_LOOKUP) | when(may.write && may.execute, ACCESS_MODIFY | ACCESS_EXTEND | ACCESS_DELETE)
     } else {
         when(may.execute, ACCESS_EXECUTE) | when(may.write, ACCESS_MODIFY | ACCESS_EXTEND)
     };
-    let access = call.access & (when(may.read, ACCESS_READ) | beyond_reading);
-    Ok(AccessOk { attributes: Some(target.attributes(&attributes)), access })
+    when(may.read, ACCESS_READ) | beyond_reading
 }
 
 pub async fn usage(target: &Target<'_>, _: &FsStat) -> Outcome<FsStatOk> {

@@ -129,8 +129,8 @@ impl Inner {
 }
 
 impl Client {
-    /// Whether the client has agreed to return it.
-    pub async fn recall(&self, stateid: Stateid, file: weft_fs::Handle) -> bool {
+    /// Whether the client agrees to return it, if it answers.
+    pub async fn recall(&self, stateid: Stateid, file: weft_fs::Handle) -> Option<Result<(), Status>> {
         let recall = Recall { stateid, truncates: false, file: Opaque(Bytes::copy_from_slice(&file.encode())) };
         let (dialback, session) = {
             let inner = self.inner.lock();
@@ -141,6 +141,6 @@ impl Client {
             (None, Some(dialback)) => dialback.recall(recall).await,
             (None, None) => None,
         };
-        reply.is_some_and(|reply| reply.status == 0)
+        reply.map(|reply| reply.status)
     }
 }

@@ -32,7 +32,7 @@ pub struct Clients {
     pub registry: RwLock<Registry>,
     pub lease: Duration,
     room: Arc<Semaphore>,
-    prefix: u64,
+    prefix: AtomicU64,
     is_swept: AtomicBool,
 }
 
@@ -97,16 +97,25 @@ pub enum Standing {
     Dismissed,
 }
 
+pub fn is_reserved(peer: SocketAddr) -> bool {
+    peer.port() < weft_fs::RESERVED_PORT_END
+}
+
 impl Introduction {
-    /// With the client's address, so that machines which were cloned with their name keep apart.
+    /// With the client's address, so that machines which were cloned with their name keep apart, and the kind of its
+    /// port, so that a user there cannot pass for the kernel.
     pub fn holder_id(&self) -> u64 {
         let addresses = [self.peer.ip(), self.local].map(crate::nfs3::hash_address);
-        let seed = addresses[0] ^ addresses[1].rotate_left(1) ^ u64::from(self.has_sessions);
+        let seed = addresses[0]
+            ^ addresses[1].rotate_left(1)
+            ^ u64::from(self.has_sessions)
+            ^ (u64::from(is_reserved(self.peer)) << 1);
         xxhash_rust::xxh3::xxh3_64_with_seed(&self.name, seed)
     }
 }
 
 impl Client {
+    #[allow(clippy::misnamed_getters, reason = "the holder's id is a hash of the name")]
     pub fn id(&self) -> u64 {
         self.holder.term
     }
@@ -141,14 +150,18 @@ impl Client {
     }
 }
 
+/// Neither all zeros nor all ones, which stateids keep for themselves.
+fn new_prefix() -> u64 {
+    rand::random_range(1..u64::MAX >> OWN_BITS)
+}
+
 impl Clients {
     pub fn new(limits: &Limits) -> Self {
         Self {
             registry: RwLock::default(),
             lease: limits.lease,
             room: Arc::new(Semaphore::new(limits.state_bytes)),
-            // Neither all zeros nor all ones, which stateids keep for themselves.
-            prefix: rand::random_range(1..u64::MAX >> OWN_BITS),
+            prefix: new_prefix().into(),
             is_swept: AtomicBool::new(false),
         }
     }
@@ -167,13 +180,15 @@ impl Clients {
 
     /// Whether this process may have given out that id.
     pub fn is_own(&self, id: u64) -> bool {
-        id >> OWN_BITS == self.prefix
+        id >> OWN_BITS == self.prefix.load(Relaxed)
     }
 
     /// Replaces an unconfirmed one of the same name.
     pub fn add(&self, registry: &mut Registry, who: Introduction) -> Outcome<Arc<Client>> {
         let _room = self.room(CLIENT_BYTES + who.name.len())?;
-        let ids = std::iter::repeat_with(|| self.prefix << OWN_BITS | rand::random::<u64>() >> (u64::BITS - OWN_BITS));
+        let ids = std::iter::repeat_with(|| {
+            self.prefix.load(Relaxed) << OWN_BITS | rand::random::<u64>() >> (u64::BITS - OWN_BITS)
+        });
         let term = ids.into_iter().find(|id| !registry.by_id.contains_key(id)).expect("the ids never end");
         let client = Arc::new(Client {
             holder: Holder { id: who.holder_id(), term },
@@ -196,13 +211,23 @@ impl Clients {
         self.registry.write().remove(client, Standing::Forgotten);
     }
 
+    /// If the address comes back, its clients must reclaim as after a restart, so their ids count as another process's.
+    pub fn forget_at(&self, address: IpAddr) {
+        let registry = &mut *self.registry.write();
+        let theirs: Vec<_> = registry.by_id.values().filter(|client| client.who.local == address).cloned().collect();
+        theirs.iter().for_each(|client| registry.remove(client, Standing::Forgotten));
+        self.prefix.store(new_prefix(), Relaxed);
+    }
+
     /// Those whose lease is over stay as long as the owners keep what they hold, unless their memory is needed.
     fn sweep(&self, state_bytes: usize) {
         let is_scarce = self.free_bytes() < state_bytes / 4;
         let is_gone = |client: &&Arc<Client>| {
-            client.inner.lock().states.owners.prune(client.born.elapsed().saturating_sub(self.lease));
+            let states = &mut client.inner.lock().states;
+            states.owners.prune(client.born.elapsed().saturating_sub(self.lease));
+            states.forget_revoked(client.heard().saturating_sub(2 * self.lease));
             let Some(overdue) = client.silence().checked_sub(self.lease + LEASE_SLACK) else { return false };
-            is_scarce || overdue > COURTESY || client.inner.lock().states.is_empty()
+            is_scarce || overdue > COURTESY || states.is_empty()
         };
         let gone: Vec<_> = self.registry.read().by_id.values().filter(is_gone).cloned().collect();
         gone.iter().for_each(|client| self.registry.write().remove(client, Standing::Dismissed));

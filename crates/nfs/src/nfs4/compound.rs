@@ -310,10 +310,11 @@ impl<'a> Compound<'a> {
 
     pub async fn change<S: Step>(&mut self, object: Handle, step: &S, data: Bytes) -> Result<S::Output, Error> {
         let visitor = Visitor { request: Some(self.request(object)), data, ..Visitor::of(self.exchange) };
+        (self.has_tried_a_change, self.attributes, self.permissions) = (true, None, None);
         if self.is_posthumous && !Box::pin(self.nfs.reach.run(&visitor, object, &steps::Remembers {})).await? {
             return Err(Error::Expired);
         }
-        (self.has_tried_a_change, self.attributes, self.permissions) = (true, None, None);
+
         self.nfs.reach.run(&visitor, object, step).await
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::callback::Dialback;
-use super::clients::{Client, Introduction, Standing};
+use super::clients::{Client, Introduction, Standing, is_reserved};
 use super::compound::Compound;
 use super::fault::{Fault, Outcome, require};
 use crate::wire::nfs4::*;
@@ -35,13 +35,19 @@ impl Compound<'_> {
         })
     }
 
+    /// An id is no secret, so it is taken only from the host, and the kind of port, that it was given to.
+    pub fn is_from(&self, client: &Client) -> bool {
+        let (peer, who) = (self.exchange.link.peer, &client.who);
+        (peer.ip(), is_reserved(peer), self.minor > 0) == (who.peer.ip(), is_reserved(who.peer), who.has_sessions)
+    }
+
     /// The session's, or in 4.0 the one with that id. Using it renews its lease.
     pub fn client(&self, id: u64) -> Outcome<Arc<Client>> {
         if let Some(turn) = &self.turn {
             return Ok(turn.client.clone());
         }
         let is_usable =
-            |client: &Arc<Client>| !client.who.has_sessions && client.inner.lock().standing == Standing::Confirmed;
+            |client: &Arc<Client>| self.is_from(client) && client.inner.lock().standing == Standing::Confirmed;
         match self.nfs.clients.find(id) {
             Some(client) if is_usable(&client) => {
                 client.hear();
@@ -54,9 +60,9 @@ impl Compound<'_> {
 
     pub fn renew(&mut self, id: u64) -> Outcome {
         let client = self.client(id)?;
-        let inner = client.inner.lock();
-        let is_reachable = inner.dialback.as_ref().is_some_and(|dialback| dialback.is_up());
-        require(is_reachable || inner.states.delegations == 0, Status::CallbackPathDown)
+        let mut inner = client.inner.lock();
+        require(!std::mem::take(&mut inner.states.has_untold_revocation), Status::CallbackPathDown)?;
+        require(inner.is_reachable() || inner.states.delegations == 0, Status::CallbackPathDown)
     }
 
     pub fn set_client_id(&mut self, set: &SetClientId) -> Outcome {
@@ -144,7 +150,7 @@ impl Compound<'_> {
     }
 
     pub async fn destroy_client_id(&mut self, id: u64) -> Outcome {
-        let client = self.nfs.clients.find(id).filter(|client| client.who.has_sessions).ok_or(Status::StaleClientId)?;
+        let client = self.nfs.clients.find(id).filter(|client| self.is_from(client)).ok_or(Status::StaleClientId)?;
         let is_idle = {
             let inner = client.inner.lock();
             inner.sessions.is_empty() && inner.states.is_empty()
@@ -159,13 +165,6 @@ impl Compound<'_> {
         if of_one_file_system {
             return self.handle().map(drop);
         }
-        let client = self.client(0)?;
-        require(!std::mem::replace(&mut client.inner.lock().has_reclaimed, true), Status::CompleteAlready)?;
-        // Where it has reclaimed nothing, a grace period would otherwise wait for its lease.
-        for share in self.nfs.reach.shares.list().iter().filter(|share| share.fs.knows_holder(client.holder.id)) {
-            let _ = self.tie(&client, share.handle(weft_fs::ROOT), false).await;
-        }
-        client.inner.lock().ties.values().for_each(|tie| tie.wake.notify_one());
-        Ok(())
+        require(self.nfs.end_reclaim(&self.client(0)?), Status::CompleteAlready)
     }
 }

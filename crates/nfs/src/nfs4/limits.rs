@@ -40,3 +40,7 @@ pub const LEASE_SLACK: Duration = Duration::from_secs(5);
 pub const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// Opens that a new owner is told of in one step.
 pub const ASSERTED_AT_ONCE: usize = 4096;
+/// Owners that are asked at one time whether they know a client.
+pub const OWNERS_ASKED_AT_ONCE: usize = 16;
+/// How long a client may say that it does not know a recalled delegation before it is believed.
+pub const REFUSAL_PATIENCE: Duration = Duration::from_secs(3);

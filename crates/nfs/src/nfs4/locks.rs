@@ -115,7 +115,7 @@ impl Compound<'_> {
         taken
     }
 
-    async fn take_lock(&mut self, client: &Client, serial: u32, request: &wire::Lock, range: Range) -> Outcome {
+    async fn take_lock(&mut self, client: &Arc<Client>, serial: u32, request: &wire::Lock, range: Range) -> Outcome {
         self.require_in_turn(client, request.is_reclaim)?;
         let (lock, had_locks) = {
             let states = &mut client.inner.lock().states;

@@ -9,6 +9,7 @@ mod callback;
 mod clients;
 mod compound;
 mod data;
+mod delegations;
 mod fault;
 mod identity;
 mod limits;
@@ -65,6 +66,10 @@ pub fn reply_bytes(exchange: &Exchange) -> usize {
 impl Nfs4 {
     pub fn new(reach: Arc<Reach>, identity: u64) -> Arc<Self> {
         Arc::new(Self { clients: Clients::new(&reach.limits), reach, identity })
+    }
+
+    pub fn forget_clients_at(&self, address: std::net::IpAddr) {
+        self.clients.forget_at(address);
     }
 
     pub async fn answer(self: &Arc<Self>, exchange: &Exchange<'_>) -> Result<(), Unanswered> {

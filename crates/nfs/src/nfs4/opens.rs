@@ -1,4 +1,4 @@
-//! Opening and closing files, and the delegations that come with opens.
+//! Opening and closing files.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use weft_fs::{self as fs, CreateMode, Error, Handle, NewAttributes, Sharing};
 use super::clients::Client;
 use super::compound::Compound;
 use super::fault::{Outcome, require};
-use super::limits::{DELEGATIONS_MAX, RECENT_OPENS};
+
 use super::names::{change_info, component};
 use super::sequenced::open_owner;
 use super::state::{DELEGATE, Kind, State};
-use super::tie::{Owed, Tie};
-use crate::reach::steps;
-use crate::wire::nfs4::attribute::{Ace, SIZE};
-use crate::wire::nfs4::{self as wire, Bitmap, Claim, CreateHow, Delegation, NoDelegation, Stateid, Status};
+use super::tie::Owed;
+use crate::reach::{Visitor, steps};
+use crate::wire::nfs4::attribute::SIZE;
+use crate::wire::nfs4::{self as wire, Bitmap, Claim, CreateHow, Stateid, Status};
 
 /// What a client of 4.1 may add to the access that it asks for.
 const WISHES: u32 = wire::WANT_MASK | 0x3_0000;
@@ -28,17 +28,16 @@ impl Compound<'_> {
     }
 
     /// For an OPEN or a LOCK. Only the client's own reclaims hold up its other requests.
-    pub fn require_in_turn(&self, client: &Client, is_reclaim: bool) -> Outcome {
+    pub fn require_in_turn(&self, client: &Arc<Client>, is_reclaim: bool) -> Outcome {
         if is_reclaim {
             require(!client.is_past_reclaiming(), Status::NoGrace)?;
             client.inner.lock().reclaimed = client.born.elapsed();
             return Ok(());
         }
-        let inner = &mut *client.inner.lock();
-        if self.minor == 0 && !std::mem::replace(&mut inner.has_reclaimed, true) {
-            inner.ties.values().for_each(|tie| tie.wake.notify_one());
+        if self.minor == 0 {
+            self.nfs.end_reclaim(client);
         }
-        require(inner.has_reclaimed, Status::Grace)
+        require(client.inner.lock().has_reclaimed, Status::Grace)
     }
 
     /// For a step about what the client holds.
@@ -88,7 +87,11 @@ impl Compound<'_> {
         let (create, asked) = how.map(|how| self.creation(how)).transpose()?.unzip();
         let empties = create.as_ref().is_some_and(|(_, new)| new.size_bytes == Some(0));
         let room = client.inner.lock().states.room(&self.nfs.clients)?;
-        let tie = self.tie(&client, at, is_reclaim).await?;
+        let tie = self.nfs.tie(&Visitor::of(self.exchange), &client, at, is_reclaim).await?;
+        let reclaimed = match open.claim {
+            Claim::Previous(1..) => Some(Box::pin(self.reclaim_delegation(&client, &tie, at)).await?),
+            _ => None,
+        };
 
         let (ticket, had) = (self.request(at).hash, !matches!(open.claim, Claim::Name(_) | Claim::Handle));
         let step = steps::Open { holder: client.holder, ticket, sharing, had, name, create };
@@ -126,66 +129,15 @@ impl Compound<'_> {
         self.go_to(file, Some(opened.attributes));
         self.permissions = Some(opened.permissions);
         let is_wanted = is_confirmed && !had && sharing == Sharing { access: Sharing::READ, deny: 0 };
-        let delegation = self.delegate(&client, &tie, is_wanted, open.access & wire::WANT_MASK).await;
+        let delegation = match reclaimed {
+            Some(delegation) => delegation,
+            None => self.delegate(&client, &tie, is_wanted, open.access & wire::WANT_MASK).await,
+        };
 
         let set = if opened.is_new { asked.unwrap_or_default() } else { Bitmap(u128::from(empties) << SIZE) };
         let flags = wire::OPEN_POSIX_LOCKS | if is_confirmed { 0 } else { wire::OPEN_MUST_CONFIRM };
         self.give(stateid);
         self.reply(&((change_info(&opened.directory), flags), (set, delegation)))
-    }
-
-    async fn delegate(&mut self, client: &Client, tie: &Arc<Tie>, is_wanted: bool, wish: u32) -> Delegation {
-        let why = match wish {
-            wire::WANT_NO_DELEGATION => return Delegation::Refused(NoDelegation::NotWanted),
-            wire::WANT_CANCEL => return Delegation::Refused(NoDelegation::Cancelled),
-            wire::WANT_WRITE_DELEGATION => return Delegation::Refused(NoDelegation::NotForWriting),
-            0 => Delegation::None,
-            _ => Delegation::Refused(NoDelegation::Contention(false)),
-        };
-        let Ok(file) = self.handle() else { return why };
-        let is_repeat = client.inner.lock().note_open(file);
-        let reserved = (is_wanted && (is_repeat || wish != 0)).then(|| self.reserve_delegation(client, tie, file));
-        let Some(serial) = reserved.flatten() else { return why };
-        // The client must cache what the file is like from now on.
-        (self.attributes, self.permissions) = (None, None);
-        let mut reservation = Reservation(client, Some(serial));
-        if Box::pin(self.ask(file, &steps::Delegate { holder: client.holder })).await != Ok(true) {
-            return why;
-        }
-        let Ok(stateid) = client.inner.lock().states.advance(client, serial) else { return why };
-        reservation.1 = None;
-        // With no rights, so that the client asks before each user's first open.
-        let permissions = Ace { kind: 0, flags: 0, mask: 0, who: Bytes::new() };
-        Delegation::Read(wire::ReadDelegation { stateid, is_recalled: false, permissions })
-    }
-
-    /// The state comes first, so that only one request at a time asks the owner.
-    fn reserve_delegation(&self, client: &Client, tie: &Arc<Tie>, file: Handle) -> Option<u32> {
-        let inner = &mut *client.inner.lock();
-        let is_possible = inner.states.of(file, DELEGATE).is_none() && inner.states.delegations < DELEGATIONS_MAX;
-        (is_possible && inner.is_reachable()).then_some(())?;
-        let room = inner.states.room(&self.nfs.clients).ok()?;
-        if inner.states.delegations == 0 {
-            inner.ties.values().for_each(|tie| tie.wake.notify_one());
-        }
-        Some(inner.states.add(
-            (file, DELEGATE),
-            Kind::Delegation { recalled: None, has_agreed: false },
-            tie.clone(),
-            room,
-        ))
-    }
-
-    pub async fn return_delegation(&mut self, stateid: Stateid) -> Outcome {
-        let (file, (client, stateid)) = (self.handle()?, self.resolve(stateid)?);
-        let tie = match client.inner.lock().states.check(&client, stateid, Some(file))? {
-            State { kind: Kind::Delegation { .. }, tie, .. } => tie.clone(),
-            _ => return Err(Status::BadStateid.into()),
-        };
-        let returned = self.nfs.tell(&tie, file.inode, &steps::ReturnDelegation { holder: client.holder }).await;
-        self.unless_expired(&client, returned)?;
-        client.inner.lock().states.remove(stateid.serial);
-        Ok(())
     }
 
     pub fn confirm_open(&mut self, confirm: &wire::ConfirmOpen) -> Outcome {
@@ -252,24 +204,5 @@ impl Compound<'_> {
         }
         self.give(if self.minor == 0 { last } else { Stateid::INVALID });
         Ok(())
-    }
-}
-
-/// A delegation's state while the owner is asked. If the owner has granted it unheard, a recall finds no state and
-/// returns it.
-struct Reservation<'a>(&'a Client, Option<u32>);
-
-impl Drop for Reservation<'_> {
-    fn drop(&mut self) {
-        self.1.map(|serial| self.0.inner.lock().states.remove(serial));
-    }
-}
-
-impl super::clients::Inner {
-    /// Whether the client has opened that file lately.
-    fn note_open(&mut self, file: Handle) -> bool {
-        self.states.recent.resize(RECENT_OPENS, 0);
-        let mark = (file.inode ^ file.share) as u32;
-        std::mem::replace(&mut self.states.recent[file.inode as usize % RECENT_OPENS], mark) == mark
     }
 }

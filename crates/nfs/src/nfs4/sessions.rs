@@ -142,7 +142,7 @@ impl Compound<'_> {
         require(create.flags & !SESSION_FLAGS == 0, Status::Inval)?;
         let (created, replaced) = {
             let registry = &mut *self.nfs.clients.registry.write();
-            let client = registry.by_id.get(&create.client).filter(|client| client.who.has_sessions);
+            let client = registry.by_id.get(&create.client).filter(|client| self.is_from(client));
             let client = client.cloned().ok_or(Status::StaleClientId)?;
             let mut inner = client.inner.lock();
             let is_new = inner.standing == Standing::Unconfirmed;

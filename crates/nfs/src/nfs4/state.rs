@@ -47,7 +47,9 @@ pub enum Kind {
         recalled: Option<Duration>,
         has_agreed: bool,
     },
-    Revoked,
+    Revoked {
+        at: Duration,
+    },
 }
 
 #[derive(Default)]
@@ -58,8 +60,9 @@ pub struct States {
     last_serial: u32,
     pub delegations: usize,
     pub revoked: usize,
-    /// Only in 4.0.
+    /// These two only in 4.0.
     pub owners: Owners,
+    pub has_untold_revocation: bool,
     /// Parts of the inode numbers that it has opened for reading, each in the place that the rest picks.
     pub recent: Vec<u32>,
 }
@@ -113,7 +116,7 @@ impl States {
                 }
             }
             Kind::Delegation { .. } => self.delegations -= 1,
-            Kind::Revoked => {
+            Kind::Revoked { .. } => {
                 self.revoked -= 1;
                 return Some(state);
             }
@@ -123,11 +126,22 @@ impl States {
         Some(state)
     }
 
-    /// A client with sessions is told, and the state stays until it has taken note.
-    pub fn revoke(&mut self, serial: u32, has_sessions: bool) {
-        if let Some(state) = self.remove(serial).filter(|state| has_sessions && state.seqid > 0) {
-            self.by_serial.insert(serial, State { kind: Kind::Revoked, ..state });
+    /// With sessions the state stays until the client has taken note. In 4.0 its next RENEW makes it return them all.
+    pub fn revoke(&mut self, client: &Client, serial: u32) {
+        let Some(state) = self.remove(serial).filter(|state| state.seqid > 0) else { return };
+        if client.who.has_sessions {
+            self.by_serial.insert(serial, State { kind: Kind::Revoked { at: client.born.elapsed() }, ..state });
             self.revoked += 1;
+        } else {
+            self.has_untold_revocation = true;
+        }
+    }
+
+    /// A client cannot free a delegation that it never heard of.
+    pub fn forget_revoked(&mut self, before: Duration) {
+        if self.revoked > 0 {
+            let old = self.by_serial.extract_if(|_, state| matches!(state.kind, Kind::Revoked { at } if at < before));
+            self.revoked -= old.count();
         }
     }
 
@@ -147,7 +161,7 @@ impl States {
             require(age >= 0, Status::BadStateid)?;
             require(age == 0, Status::OldStateid)?;
         }
-        require(!matches!(state.kind, Kind::Revoked), Status::DelegationRevoked)?;
+        require(!matches!(state.kind, Kind::Revoked { .. }), Status::DelegationRevoked)?;
         Ok(state)
     }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -14,9 +15,9 @@ use weft_fs::{Error, Handle, News, Open, ROOT};
 
 use super::Nfs4;
 use super::clients::{Client, Standing};
-use super::compound::Compound;
+
 use super::fault::Outcome;
-use super::limits::{ASSERTED_AT_ONCE, TICK};
+use super::limits::{ASSERTED_AT_ONCE, OWNERS_ASKED_AT_ONCE, REFUSAL_PATIENCE, TICK};
 use super::state::{DELEGATE, Kind, State};
 use crate::reach::{Step, Visitor, steps};
 use crate::wire::nfs4::{Stateid, Status};
@@ -64,26 +65,55 @@ impl Tie {
     }
 }
 
-impl Compound<'_> {
+impl Nfs4 {
     /// One that `resumes` has lost nothing in that share since its last term.
-    pub async fn tie(&self, client: &Arc<Client>, file: Handle, resumes: bool) -> Outcome<Arc<Tie>> {
+    pub(super) async fn tie(
+        self: &Arc<Self>,
+        visitor: &Visitor<'_>,
+        client: &Arc<Client>,
+        file: Handle,
+        resumes: bool,
+    ) -> Outcome<Arc<Tie>> {
         if let Some(tie) = client.inner.lock().ties.get(&file.share) {
             return Ok(tie.clone());
         }
         let (root, heard) = (Handle { inode: ROOT, ..file }, client.heard());
-        match Box::pin(self.ask(root, &steps::Enter { holder: client.holder, tenure: client.tenure(), resumes })).await
-        {
-            Err(Error::Expired) => return Err(Status::NoGrace.into()),
+        let enter = steps::Enter { holder: client.holder, tenure: client.tenure(), resumes };
+        match Box::pin(self.reach.run(visitor, root, &enter)).await {
+            // After `NO_GRACE` Linux would give up what it has in other shares too.
+            Err(Error::Expired) => return Err(Status::ReclaimBad.into()),
             entered => entered?,
         }
         let mut inner = client.inner.lock();
         let start = || {
             let confirmed_millis = AtomicU64::new(heard.as_millis() as u64);
             let tie = Arc::new(Tie { root, confirmed_millis, owed: Mutex::default(), wake: Notify::new() });
-            tokio::task::spawn_local(keep(Arc::downgrade(self.nfs), client.clone(), tie.clone()));
+            tokio::task::spawn_local(keep(Arc::downgrade(self), client.clone(), tie.clone()));
             tie
         };
         Ok(inner.ties.entry(file.share).or_insert_with(start).clone())
+    }
+
+    /// Says whether that is news. Every owner that knows the client is told, also where it has reclaimed nothing:
+    /// there its old delegations and locks would otherwise stand for a whole lease.
+    pub(super) fn end_reclaim(self: &Arc<Self>, client: &Arc<Client>) -> bool {
+        let mut inner = client.inner.lock();
+        if std::mem::replace(&mut inner.has_reclaimed, true) {
+            return false;
+        }
+        inner.ties.values().for_each(|tie| tie.wake.notify_one());
+        let (nfs, client) = (self.clone(), client.clone());
+        tokio::task::spawn_local(async move {
+            let mut shares = nfs.reach.shares.list_with_parts();
+            shares.retain(|share| share.settings.allows(client.who.peer.ip()));
+            let tell = async |root| {
+                if nfs.reach.run(&Visitor::NODE, root, &steps::Knows { holder: client.holder.id }).await == Ok(true) {
+                    let _ = nfs.tie(&Visitor::NODE, &client, root, false).await;
+                }
+            };
+            stream::iter(shares).for_each_concurrent(OWNERS_ASKED_AT_ONCE, |share| tell(share.root())).await;
+        });
+        true
     }
 }
 
@@ -173,13 +203,13 @@ impl Nfs4 {
         let delegations =
             tied(&states.by_serial, tie).filter(|(_, state)| matches!(state.kind, Kind::Delegation { .. }));
         let serials: Vec<_> = delegations.map(|(serial, _)| serial).collect();
-        serials.into_iter().for_each(|serial| states.revoke(serial, client.who.has_sessions));
+        serials.into_iter().for_each(|serial| states.revoke(client, serial));
     }
 
     async fn follow(&self, client: &Client, tie: &Tie, news: &News) -> Result<(), Error> {
         join_all(news.recalls.iter().map(|&inode| self.recall(client, tie, inode))).await;
         if !news.is_settled && client.is_past_reclaiming() {
-            self.settle(client, tie).await?;
+            self.settle(client, tie, news.epoch).await?;
         }
         let owed = std::mem::take(&mut *tie.owed.lock());
         let owed: Vec<_> = owed.into_iter().map(|(inode, ticket)| Owed { tie, inode, tickets: vec![ticket] }).collect();
@@ -189,7 +219,7 @@ impl Nfs4 {
         Ok(())
     }
 
-    async fn settle(&self, client: &Client, tie: &Tie) -> Result<(), Error> {
+    async fn settle(&self, client: &Client, tie: &Tie, epoch: u64) -> Result<(), Error> {
         let (holder, asserted) = (client.holder, opens(client, tie));
         for opens in asserted.chunks(ASSERTED_AT_ONCE) {
             self.tell(tie, ROOT, &steps::AssertOpens { holder, opens: opens.to_vec() }).await?;
@@ -199,7 +229,7 @@ impl Nfs4 {
         tie.owed
             .lock()
             .extend(asserted.iter().map(|open| (open.inode, open.ticket)).filter(|open| !left.contains(open)));
-        self.tell(tie, ROOT, &steps::Settle { holder }).await
+        self.tell(tie, ROOT, &steps::Settle { holder, epoch }).await
     }
 
     /// A delegation that does not come back within a lease is revoked, a little before the owner would do that.
@@ -210,27 +240,34 @@ impl Nfs4 {
             let found = states.of(file, DELEGATE).and_then(|serial| Some((serial, states.by_serial.get_mut(&serial)?)));
             match found {
                 Some((serial, State { kind: Kind::Delegation { recalled, has_agreed }, seqid, file, .. })) => {
-                    if now > *recalled.get_or_insert(now) + client.lease {
-                        states.revoke(serial, client.who.has_sessions);
+                    let since = *recalled.get_or_insert(now);
+                    if now > since + client.lease {
+                        states.revoke(client, serial);
                         None
                     } else if *has_agreed || *seqid == 0 {
                         return;
                     } else {
-                        Some((Stateid { seqid: *seqid, client: client.id(), serial }, *file))
+                        Some((Stateid { seqid: *seqid, client: client.id(), serial }, *file, since))
                     }
                 }
                 _ => None,
             }
         };
-        let Some((stateid, file)) = wanted else {
+        let Some((stateid, file, since)) = wanted else {
             let _ = self.tell(tie, inode, &steps::ReturnDelegation { holder: client.holder }).await;
             return;
         };
-        if client.recall(stateid, file).await
-            && let Ok(State { kind: Kind::Delegation { has_agreed, .. }, .. }) =
-                client.inner.lock().states.get(stateid.serial)
-        {
-            *has_agreed = true;
+        let answer = client.recall(stateid, file).await;
+        let states = &mut client.inner.lock().states;
+        match (answer, states.get(stateid.serial)) {
+            (Some(Ok(())), Ok(State { kind: Kind::Delegation { has_agreed, .. }, .. })) => *has_agreed = true,
+            // The reply that granted it never arrived.
+            (Some(Err(Status::BadHandle | Status::BadStateid)), Ok(State { kind: Kind::Delegation { .. }, .. }))
+                if now > since + REFUSAL_PATIENCE =>
+            {
+                states.revoke(client, stateid.serial);
+            }
+            _ => {}
         }
     }
 }

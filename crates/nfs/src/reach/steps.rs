@@ -112,10 +112,11 @@ steps! {
         { fn reply_bytes(&self) -> usize { fs::XATTR_BYTES_MAX } };
     /// To the visitor's data.
     32 SetXattr { name: Bytes, mode: fs::XattrMode } -> Change, |step, at| changes: true,
-        at.fs.set_xattr(&at.caller, at.request, at.inode, &step.name, at.data, step.mode.clone()).await;
+        at.fs.set_xattr(&at.caller, at.request, at.inode, &step.name, at.data, step.mode).await;
     33 RemoveXattr { name: Bytes } -> Change,
         |step, at| changes: true, at.fs.remove_xattr(&at.caller, at.request, at.inode, &step.name).await;
 
+    39 Knows { holder: u64 } -> bool, |step, at| changes: false, Ok(at.fs.knows_holder(step.holder));
     40 Enter { holder: Holder, tenure: fs::Tenure, resumes: bool } -> (),
         |step, at| changes: true, at.fs.enter(step.holder, step.tenure, step.resumes).await;
     41 Dismiss { holder: Holder, spare: Option<u64> } -> (),
@@ -124,7 +125,9 @@ steps! {
         |step, at| changes: false, at.fs.renew(step.holder, step.age, step.seen, step.patience).await;
     43 AssertOpens { holder: Holder, opens: Vec<fs::Open> } -> (),
         |step, at| changes: false, at.fs.assert_opens(step.holder, &step.opens);
-    44 Settle { holder: Holder } -> (), |step, at| changes: true, at.fs.settle(step.holder).await;
+    /// Only for the owner that has had the holder's opens.
+    44 Settle { holder: Holder, epoch: u64 } -> (), |step, at| changes: true,
+        if at.fs.shard().epoch() == step.epoch { at.fs.settle(step.holder).await } else { Err(Error::Changed) };
     /// Of the object, or of a name in it.
     45 Open { holder: Holder, ticket: u64, sharing: Sharing, had: bool, name: Option<Bytes>,
         create: Option<(CreateMode, NewAttributes)> } -> Opened,
@@ -134,7 +137,8 @@ steps! {
         at.fs.close(step.holder, at.inode, &step.tickets, &step.lock_owners).await;
     47 RequireUnreserved { access: u8 } -> (),
         |step, at| changes: false, at.fs.require_unreserved(at.inode, step.access).await;
-    48 Delegate { holder: Holder } -> bool, |step, at| changes: true, at.fs.delegate(step.holder, at.inode).await;
+    /// Of a file that is still as the holder saw it, or else one that the holder had in its last term.
+    48 Delegate { holder: Holder, change: Option<u64> } -> bool, |step, at| changes: true, step.delegate(at).await;
     49 ReturnDelegation { holder: Holder } -> (),
         |step, at| changes: true, at.fs.return_delegation(step.holder, at.inode).await;
 
@@ -183,6 +187,17 @@ impl Make {
             Made::Symlink(target) => fs.symlink(caller, request, inode, &self.name, target, &self.new).await,
             Made::Special(special) => fs.mknod(caller, request, inode, &self.name, *special, &self.new).await,
         }
+    }
+}
+
+impl Delegate {
+    async fn delegate(&self, &Site { fs, inode, .. }: &Site<'_>) -> Result<bool, Error> {
+        let Some(change) = self.change else { return fs.reclaim_delegation(self.holder, inode).await };
+        let is_granted = fs.delegate(self.holder, inode).await?;
+        if is_granted && fs.getattr(inode).await?.change != change {
+            return fs.return_delegation(self.holder, inode).await.map(|()| false);
+        }
+        Ok(is_granted)
     }
 }
 
@@ -242,7 +257,9 @@ impl Open {
         at.fs.hold_open(self.holder, fs::Open { inode, ticket: self.ticket, sharing: self.sharing }, self.had).await?;
         if truncates {
             let empty = NewAttributes { size_bytes: Some(0), ..NewAttributes::default() };
-            match Box::pin(at.fs.setattr(&at.caller, None, inode, &empty, None)).await {
+            // Under its own identity, or a retry would take it for the file's creation.
+            let request = at.request.map(|request| fs::Request { hash: !request.hash, ..request });
+            match Box::pin(at.fs.setattr(&at.caller, request, inode, &empty, None)).await {
                 Ok(change) => opened.attributes = change.after.unwrap_or(attributes),
                 Err(error) => return at.fs.close(self.holder, inode, &[self.ticket], &[]).await.and(Err(error)),
             }

@@ -11,10 +11,13 @@ pub mod forward;
 mod framer;
 pub mod mount;
 pub mod nfs3;
+pub mod nfs4;
+pub mod nlm;
+pub mod nsm;
 pub mod portmap;
 pub mod rpc;
 mod xdr;
 
 pub use encoder::Encoder;
 pub use framer::{Frame, Framer, MARKER_BYTES, Oversized};
-pub use xdr::{Chunks, Decoder, Handle, List, Malformed, Opaque, Sink, Words, Xdr};
+pub use xdr::{Array, Chunks, Decoder, Handle, List, Malformed, Opaque, Sink, Words, Xdr, encode_slice};

@@ -183,7 +183,7 @@ impl Client4 {
             panic!("{callback:?} is no recall");
         };
         let mut reply = Encoder::default();
-        let results = CallbackReply { status: 0, tag: Bytes::new(), operations: 2, first: (11, Ok(())) };
+        let results = CallbackReply { status: Ok(()), tag: Bytes::new(), operations: 2, first: (11, Ok(())) };
         reply.record(&rpc::Reply::new(call.xid, AcceptStatus::Success), &results);
         self.rpc.send(&bytes::Buf::copy_to_bytes(&mut reply, results.encoded_bytes() + 28));
         recall.stateid

@@ -2,13 +2,16 @@
 
 mod access;
 mod client;
+mod client4;
 mod discovery;
 mod failover;
 mod forwarding;
 mod independent;
 mod mesh;
+mod nlm;
 mod node;
 mod pressure;
 mod procedures;
 mod retries;
+mod state4;
 mod transport;

@@ -72,7 +72,7 @@ impl Node {
 
     fn open(directory: TempDir, ip: IpAddr, limits: Limits) -> Self {
         let shares = Arc::new(Shares::default());
-        let server = Server::new(shares.clone(), limits);
+        let server = Server::new(shares.clone(), limits, 1);
         let (nfs_sockets, portmap_sockets) = (bind(ip), bind(ip));
         let [nfs, portmap] = [&nfs_sockets, &portmap_sockets].map(|(listener, _)| listener.local_addr().unwrap());
         let ((ready, started), (end, ended)) = (mpsc::channel(), oneshot::channel());

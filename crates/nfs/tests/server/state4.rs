@@ -79,7 +79,7 @@ fn a_client_cannot_reclaim_what_it_never_had_or_had_before_it_rebooted() {
     a.lock(&file, false).unwrap();
     for (name, boot) in [("stranger", 1), ("a", 2)] {
         let claimant = Client4::reclaiming(node.client(), name, boot);
-        assert_eq!(claimant.open_as(&file.handle, Claim::Previous(0), BOTH, 0).err(), Some(Status::NoGrace));
+        assert_eq!(claimant.open_as(&file.handle, Claim::Previous(0), BOTH, 0).err(), Some(Status::ReclaimBad));
     }
     let b = Client4::start(&node, "b");
     b.lock(&b.open("file", BOTH), false).unwrap();
@@ -209,4 +209,68 @@ fn a_host_that_no_share_admits_is_not_remembered() {
     let elsewhere = weft_fs::Settings { allow: vec!["192.0.2.0/24".parse().unwrap()], ..Default::default() };
     ["default", "other"].into_iter().for_each(|name| node.share(name).set_settings(elsewhere.clone()));
     assert_eq!(introduce(&node.client(), "a", 1), Err(Status::Access));
+}
+
+#[test]
+fn a_reclaim_gives_a_delegation_back_only_to_a_client_that_had_it() {
+    let node = Node::start();
+    let a = Client4::start(&node, "a");
+    let [_, delegated, plain] = ["delegated", "delegated", "plain"].map(|name| a.open(name, READ));
+    let node = node.crash_and_restart();
+    let a = Client4::reclaiming(node.client(), "a", 1);
+    assert!(a.open_as(&delegated.handle, Claim::Previous(1), READ, 0).unwrap().delegation.is_some());
+    assert_eq!(a.open_as(&plain.handle, Claim::Previous(1), READ, 0).err(), Some(Status::ReclaimBad));
+}
+
+#[test]
+fn a_client_whose_address_comes_back_reclaims_and_leaves_nothing_with_an_owner_elsewhere() {
+    let mesh = Mesh::start();
+    let [a, b] = [(1, "a"), (2, "b")].map(|(node, name)| Client4::start(&mesh.nodes[node], name));
+    a.lock(&a.open("file", BOTH), false).unwrap();
+    weft_runtime::block_on(mesh.nodes[1].server.give_up(mesh.nodes[1].nfs.ip())).unwrap();
+    assert_eq!(a.run([]).status, Err(Status::BadSession));
+    let wanted = b.open("file", BOTH);
+    assert_eq!(b.lock(&wanted, false), Err(Status::Denied));
+    Client4::start(&mesh.nodes[1], "a");
+    wait_until(|| b.lock(&wanted, false).is_ok());
+}
+
+#[test]
+fn a_change_that_was_left_behind_with_an_address_never_lands() {
+    let mesh = Mesh::start();
+    let client = mesh.nodes[1].client();
+    let root = client.root();
+    mesh.state().faults.push_back(Fault::Freeze);
+    client.send(&client.encode(&nfs3::MkDir { place: client::place(root, "late"), attributes: client::mode(0o755) }));
+    let late = mesh.take_set_aside();
+    socket2::SockRef::from(&client.socket).set_linger(Some(Duration::ZERO)).unwrap();
+    drop(client);
+    wait_until(|| mesh.nodes[1].server.connections() == 0);
+    weft_runtime::block_on(mesh.nodes[1].server.give_up(mesh.nodes[1].nfs.ip())).unwrap();
+    assert!(!mesh.deliver(0, late));
+}
+
+#[test]
+fn a_clients_id_is_of_no_use_to_another_host() {
+    let node = Node::start();
+    let a = Client4::start(&node, "a");
+    let other = Client::connect_from("127.0.0.2:0", node.nfs).unwrap();
+    assert_eq!(create_session(&other, a.created.session.client, 2), Err(Status::StaleClientId));
+}
+
+#[test]
+fn an_open_that_is_sent_again_does_not_truncate_again() {
+    let mesh = Mesh::start();
+    let [a, b] = [(1, "a"), (0, "b")].map(|(node, name)| Client4::start(&mesh.nodes[node], name));
+    let (top, file) = (a.top(), b.open("file", BOTH));
+    a.open("file", BOTH);
+    let empty = Attributes { present: Bitmap::of(&[attribute::SIZE]), values: vec![0; 8].into() };
+    let (create, claim) = (Some(CreateHow::Unchecked(empty)), Claim::Name("file".into()));
+    let open = Open { seqid: 0, access: BOTH, deny: 0, owner: owner("opener"), create, claim };
+    a.run([Operation::PutHandle(top), Operation::Open(open)]).status.unwrap();
+    let is_the_open = |(_, call): &&(usize, weft_transport::Message)| call.head.windows(4).any(|it| it == b"file");
+    let sent = mesh.state().calls.iter().rfind(is_the_open).unwrap().1.clone();
+    b.write(&file, "new").unwrap();
+    assert!(mesh.deliver(0, sent));
+    assert_eq!(b.read(&file).unwrap(), b"new");
 }

@@ -26,7 +26,10 @@ fn a_call_that_cannot_run_gets_the_protocols_error_and_the_connection_goes_on() 
     let (only, not_run) = (|version| Versions { low: version, high: version }, ReplyError::NotRun);
     assert_eq!(error(Call { rpc_version: 3, ..call.clone() }), ReplyError::Denied(Denial::RpcMismatch(only(2))));
     assert_eq!(error(Call { program: 100_227, ..call.clone() }), not_run(AcceptStatus::ProgramUnavailable));
-    assert_eq!(error(Call { version: 4, ..call.clone() }), not_run(AcceptStatus::ProgramMismatch(only(3))));
+    assert_eq!(
+        error(Call { version: 5, ..call.clone() }),
+        not_run(AcceptStatus::ProgramMismatch(Versions { low: 3, high: 4 }))
+    );
     assert_eq!(error(Call { procedure: 22, ..call.clone() }), not_run(AcceptStatus::ProcedureUnavailable));
     for credentials in [Credentials::Unusable { flavor: 6 }, Credentials::Unusable { flavor: 1 }, user(1, &[1; 17])] {
         let denied = ReplyError::Denied(Denial::Authentication(AuthStatus::BadCredentials));

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use futures_util::future::{AbortHandle, Abortable};
+use futures_util::FutureExt;
+use futures_util::future::{AbortHandle, Abortable, join_all};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use socket2::SockRef;
+use tokio::sync::oneshot;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Connection {
@@ -25,9 +27,11 @@ struct Lists {
     by_address: BTreeMap<IpAddr, Option<Open>>,
     /// Counts the changes, and so also numbers the connections.
     version: u64,
+    closing: Vec<oneshot::Receiver<()>>,
 }
 
-type Open = BTreeMap<u64, (Connection, AbortHandle)>;
+/// The receiver ends when the connection's requests have been dropped.
+type Open = BTreeMap<u64, (Connection, AbortHandle, oneshot::Receiver<()>)>;
 
 impl Connections {
     /// Runs `serve` to its end, or until the address that the client has connected to is given up.
@@ -40,7 +44,9 @@ impl Connections {
         // Once closed, it must not go on sending from an address that is another node's.
         let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
         let (connection, (handle, registration)) = (Connection { client, port: local.port() }, AbortHandle::new_pair());
-        let Some(number) = self.change(address, |open, number| drop(open.insert(number, (connection, handle)))) else {
+        let (_running, ended) = oneshot::channel();
+        let Some(number) = self.change(address, |open, number| drop(open.insert(number, (connection, handle, ended))))
+        else {
             return;
         };
         let _ = Abortable::new(serve(stream), registration).await;
@@ -48,7 +54,7 @@ impl Connections {
     }
 
     fn change(&self, address: IpAddr, change: impl FnOnce(&mut Open, u64)) -> Option<u64> {
-        let Lists { by_address, version } = &mut *self.0.lock();
+        let Lists { by_address, version, .. } = &mut *self.0.lock();
         change(by_address.get_mut(&address)?.as_mut()?, *version + 1);
         *version += 1;
         Some(*version)
@@ -62,9 +68,19 @@ impl Connections {
 
     /// Closes the address's connections, and gives them.
     pub(super) fn close(&self, address: IpAddr) -> Vec<Connection> {
-        let open = self.0.lock().by_address.get_mut(&address).and_then(Option::take).unwrap_or_default();
-        open.values().for_each(|(_, handle)| handle.abort());
-        open.into_values().map(|(connection, _)| connection).collect()
+        let lists = &mut *self.0.lock();
+        let open = lists.by_address.get_mut(&address).and_then(Option::take).unwrap_or_default();
+        let close = |(connection, handle, ended): (Connection, AbortHandle, _)| {
+            handle.abort();
+            lists.closing.push(ended);
+            connection
+        };
+        open.into_values().map(close).collect()
+    }
+
+    /// Waits for those that were closed.
+    pub fn ended(&self) -> impl Future<Output = ()> + use<> {
+        join_all(std::mem::take(&mut self.0.lock().closing)).map(drop)
     }
 
     /// An address that no longer floats may become the machine's own.
@@ -81,7 +97,7 @@ impl Connections {
     }
 
     pub(super) fn list(&self) -> BTreeMap<IpAddr, Vec<Connection>> {
-        let list = |open: &Open| open.values().map(|&(connection, _)| connection).collect();
+        let list = |open: &Open| open.values().map(|&(connection, ..)| connection).collect();
         self.0.lock().by_address.iter().filter_map(|(&address, open)| Some((address, list(open.as_ref()?)))).collect()
     }
 }

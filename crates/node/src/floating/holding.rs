@@ -146,6 +146,7 @@ impl Keeper {
             listening.shutdown().await;
             let mut state = self.floating.state.lock();
             state.clients.insert(address, self.floating.connections.close(address));
+            self.listeners.give_up(address);
         }
     }
 

@@ -124,7 +124,9 @@ impl Story {
         self.recover().await?;
         let after = cluster.sealed_files(id)?;
         for (name, changes_before) in before.keys().zip(changes_before).filter(|(name, _)| after.contains_key(*name)) {
-            ensure!(changes(name) == changes_before, "{name} was written anew after a reboot");
+            // A scrub that goes on may write a missing seal mark, and cut the file.
+            let is_kept = changes(name).zip(changes_before).is_some_and(|(now, before)| now <= before + 2);
+            ensure!(is_kept, "{name} was written anew after a reboot");
             cluster.count("replicas that outlasted a reboot", 1);
         }
         Ok(())

@@ -107,7 +107,7 @@ unions! {
         ShareDenied = 10015, ClientIdInUse = 10017, Resource = 10018, Moved = 10019, NoFileHandle = 10020,
         MinorVersionMismatch = 10021, StaleClientId = 10022, StaleStateid = 10023, OldStateid = 10024,
         BadStateid = 10025, BadSeqid = 10026, NotSame = 10027, Symlink = 10029, RestoreFh = 10030, AttrNotSupp = 10032,
-        NoGrace = 10033, ReclaimConflict = 10035, BadXdr = 10036, LocksHeld = 10037, OpenMode = 10038, BadOwner = 10039,
+        NoGrace = 10033, ReclaimBad = 10034, ReclaimConflict = 10035, BadXdr = 10036, LocksHeld = 10037, OpenMode = 10038, BadOwner = 10039,
         BadChar = 10040, BadName = 10041, OpIllegal = 10044, CallbackPathDown = 10048, BadSession = 10052,
         BadSlot = 10053, CompleteAlready = 10054, ConnectionNotBound = 10055, SeqMisordered = 10063,
         SequencePos = 10064, RequestTooBig = 10065, ReplyTooBig = 10066, ReplyTooBigToCache = 10067,

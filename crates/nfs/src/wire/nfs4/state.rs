@@ -101,7 +101,7 @@ structs! {
     CallbackSequence { sequence: Sequence, referring_calls: Array<u32, 0> }
     Recall { stateid: Stateid, truncates: bool, file: Handle }
     /// As far as the first operation's status.
-    CallbackReply { status: u32, tag: Bytes, operations: u32, first: (u32, Result<(), Status>) }
+    CallbackReply { status: Result<(), Status>, tag: Bytes, operations: u32, first: (u32, Result<(), Status>) }
 }
 
 procedures! {

@@ -1,0 +1,133 @@
+#!/bin/bash
+# Two clients work through a floating address on NFSv4.2, while the node that they talk to dies, or the share's owner.
+source "$(dirname "$0")/cluster.bash"
+
+server=10.77.0.50 version=4.2
+
+mount_the_floating_address() {
+    form_cluster
+    new_share files --copies 2
+    "$WEFT" address add "$server"
+    boot a b
+    on a mount_share files
+    on b mount_share files
+    on a sqlite3 /mnt/files/counter 'create table counter (n); insert into counter values (0)'
+}
+
+holder() { "$WEFT" address list --json | jq -r '.[0].node'; }
+
+# repeat NAME: runs the function of that name in a directory of its own until told, and counts the rounds in /tmp/NAME.
+repeat() {
+    local round=0
+    mkdir "$1"
+    cd "$1" || return
+    until [[ -e /tmp/enough ]]; do
+        "$1" $((++round))
+        echo $round >"/tmp/$1.next" && mv "/tmp/$1.next" "/tmp/$1"
+    done
+}
+
+commit() {
+    [[ -d .git ]] || git init -q
+    echo "$1" >"file-$1"
+    git add .
+    git -c user.name=Test -c user.email=test@example.org commit -qm "$1"
+}
+
+unpack() {
+    tar -C /usr/include -c arpa | tar -x
+    diff -r arpa /usr/include/arpa
+    rm -r arpa
+}
+
+count() { sqlite3 -bail -cmd '.timeout 100000' /mnt/files/counter 'update counter set n = n + 1'; }
+
+verify() {
+    fio --name=data --size=1M --bs=16k --rw=randwrite --direct=1 --verify=crc32c --verify_state_save=0 --randseed="$1" \
+        --disable_lat=1 --clocksource=clock_gettime >/tmp/fio.out
+}
+
+# The longest that a stable write has taken goes to /tmp/pause, in milliseconds.
+time_writes() {
+    perl -MFcntl -MTime::HiRes=time,sleep -e 'sysopen F, "timed", O_WRONLY | O_CREAT | O_SYNC or die $!;
+        until (-e "/tmp/enough") { $t = time; syswrite F, "x" or die $!; $t = time - $t; $most = $t if $t > $most; sleep 0.1 }
+        printf "%d", 1000 * $most' >/tmp/pause
+}
+
+# work DIRECTORY JOB...: under a lock on DIRECTORY/lock, which it still has when the jobs have ended.
+work() {
+    local job jobs=()
+    in_new_directory "$1"
+    exec 9>lock
+    flock --nonblock 9
+    for job in "${@:2}"; do
+        repeat "$job" &
+        jobs+=($!)
+    done
+    time_writes
+    for job in "${jobs[@]}"; do wait "$job"; done
+    touch /tmp/ended
+    eventually test -e /tmp/let-go
+    # A client that has lost its lock refuses this.
+    echo kept | dd oflag=sync status=none >&9
+    [[ ! -d commit ]] || git -C commit fsck --strict
+}
+
+begin() {
+    rm -f /tmp/{enough,ended,let-go}
+    echo 0 | tee /tmp/{commit,unpack,count,verify} >/dev/null
+}
+
+# goes_on GUEST WORKER JOB...: each job finishes two more rounds, unless the worker fails.
+goes_on() {
+    local job
+    for job in "${@:3}"; do eventually is_past "$1" "$2" "$job" $(($(on "$1" cat "/tmp/$job") + 1)); done
+}
+
+is_past() { (($(on "$1" cat "/tmp/$3") > $4)) || ! kill -0 "$2"; }
+has_ended() { on "$1" test -e /tmp/ended || ! kill -0 "$2"; }
+is_locked() { ! flock --nonblock "$1" true; }
+
+# outlives NAME NODE: it loses power, so its connections just go silent.
+outlives() {
+    local a b counted guest
+    counted=$(on a sqlite3 /mnt/files/counter 'select n from counter')
+    for guest in a b; do on $guest begin; done
+    on a work "$1-a" commit unpack count &
+    a=$!
+    on b work "$1-b" verify count &
+    b=$!
+    goes_on a $a commit unpack count && goes_on b $b verify count
+    ip link set "$2" down
+    at "$2" stop_node KILL
+    goes_on a $a commit unpack count && goes_on b $b verify count
+    for guest in a b; do on $guest touch /tmp/enough; done
+    eventually has_ended a $a && eventually has_ended b $b
+    on a is_locked "/mnt/files/$1-b/lock"
+    on b is_locked "/mnt/files/$1-a/lock"
+    for guest in a b; do on $guest touch /tmp/let-go; done
+    wait $a
+    wait $b
+    same "$(on a sqlite3 /mnt/files/counter 'select n from counter; pragma integrity_check' | xargs)" \
+        "$((counted + $(on a cat /tmp/count) + $(on b cat /tmp/count))) ok"
+    echo "longest pauses without $1: $(on a cat /tmp/pause) and $(on b cat /tmp/pause) ms" >>"$work/pauses"
+    join "$2"
+    eventually is_healthy
+}
+
+work_and_locks_outlive_the_node_that_the_clients_talk_to() {
+    "$WEFT" share move files "$(holder)"
+    outlives their-node "$(holder)"
+}
+
+work_and_locks_outlive_the_owner() {
+    local other=second
+    [[ $(holder) != "$other" ]] || other=third
+    "$WEFT" share move files $other
+    outlives the-owner $other
+}
+
+prepare mount_the_floating_address
+check work_and_locks_outlive_the_node_that_the_clients_talk_to
+check work_and_locks_outlive_the_owner
+cat "$work/pauses"
