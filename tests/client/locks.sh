@@ -2,8 +2,8 @@
 # Locks between two clients, a and b, which have the share at /mnt/VERSION for each version.
 source "$(dirname "$0")/harness.bash"
 
-# That each client makes in each SQLite check. The emulated clients take a minute over 500.
-additions=${ADDITIONS:-25}
+# That each client makes in a SQLite check. The emulated clients are slow, so only the default version gets 500.
+additions=25
 
 # mount_at DIRECTORY VERSION [SERVER]: with no other option.
 mount_at() {
@@ -65,7 +65,7 @@ count_together() {
 
 sqlite_counts_right_on_version_3() { count_together 3 3; }
 sqlite_counts_right_on_version_4_0() { count_together 4.0 4.0; }
-sqlite_counts_right_on_version_4_2() { count_together 4.2 4.2; }
+sqlite_counts_right_on_version_4_2() { additions=500 count_together 4.2 4.2; }
 sqlite_counts_right_between_versions_3_and_4() { count_together 3 4.2; }
 
 # each COMMAND NAME [ARGUMENT]...: on a file of its own for each version.
@@ -133,7 +133,7 @@ two_clones_with_one_name_both_work() {
         on $guest hold /mnt/4.1/of-$guest
     done
     grep 'same name' "$WEFT_DATA.log"
-    both write_to /mnt/4.1/of-both
+    count_together 4.1 4.1
     on a is_taken /mnt/4.1/of-b --nonblock
     on b is_taken /mnt/4.1/of-a --nonblock
     both let_go

@@ -63,6 +63,7 @@ impl Fs {
             }
             self.edit_holds(|table, txn| {
                 Inode::load(txn, inode)?;
+                table.tenant(holder)?.heard = self.uptime();
                 if let Some(conflict) = table.conflict(holder, inode, lock) {
                     return Ok(Some(conflict));
                 } else if lock.is_exclusive {

@@ -43,6 +43,7 @@ impl Fs {
     /// What a holder `had` before is granted in a grace period too.
     pub async fn hold_open(&self, holder: Holder, open: Open, had: bool) -> Result<()> {
         let plan = |table: &mut Table| {
+            table.tenant(holder)?.heard = self.uptime();
             if open.sharing.deny != 0 && !had && table.is_in_grace() {
                 return Err(Error::Grace);
             }

@@ -125,7 +125,11 @@ impl Client {
     }
 
     pub fn hear(&self) {
-        self.heard_millis.store(self.born.elapsed().as_millis() as u64, Relaxed);
+        let now = self.born.elapsed();
+        // The owners keep what it holds only until another wants it, so they must hear of its return at once.
+        if now > Duration::from_millis(self.heard_millis.swap(now.as_millis() as u64, Relaxed)) + self.lease {
+            self.inner.lock().ties.values().for_each(|tie| tie.wake.notify_one());
+        }
     }
 
     /// After its birth.
@@ -223,11 +227,11 @@ impl Clients {
     fn sweep(&self, state_bytes: usize) {
         let is_scarce = self.free_bytes() < state_bytes / 4;
         let is_gone = |client: &&Arc<Client>| {
-            let states = &mut client.inner.lock().states;
+            let Inner { states, standing, .. } = &mut *client.inner.lock();
             states.owners.prune(client.born.elapsed().saturating_sub(self.lease));
             states.forget_revoked(client.heard().saturating_sub(2 * self.lease));
             let Some(overdue) = client.silence().checked_sub(self.lease + LEASE_SLACK) else { return false };
-            is_scarce || overdue > COURTESY || states.is_empty()
+            is_scarce || overdue > COURTESY || *standing == Standing::Unconfirmed
         };
         let gone: Vec<_> = self.registry.read().by_id.values().filter(is_gone).cloned().collect();
         gone.iter().for_each(|client| self.registry.write().remove(client, Standing::Dismissed));

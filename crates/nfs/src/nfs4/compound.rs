@@ -256,7 +256,7 @@ impl<'a> Compound<'a> {
             Operation::ReleaseLockOwner(owner) => self.release_lock_owner(owner)?,
             Operation::TestStateids(stateids) => self.test_stateids(&stateids.0)?,
             Operation::FreeStateid(stateid) => self.free_stateid(*stateid)?,
-            Operation::Renew(client) => self.renew(*client)?,
+            Operation::Renew(client) => self.renew(*client).await?,
             Operation::SetClientId(set) => self.set_client_id(set)?,
             Operation::ConfirmClientId(confirm) => self.confirm_client_id(confirm).await?,
             Operation::ExchangeId(exchange) => self.exchange_id(exchange)?,

@@ -58,8 +58,12 @@ impl Compound<'_> {
         }
     }
 
-    pub fn renew(&mut self, id: u64) -> Outcome {
+    pub async fn renew(&mut self, id: u64) -> Outcome {
         let client = self.client(id)?;
+        let ties: Vec<_> = client.inner.lock().ties.values().cloned().collect();
+        for tie in ties {
+            self.nfs.require_lease(&client, &tie).await?;
+        }
         let mut inner = client.inner.lock();
         require(!std::mem::take(&mut inner.states.has_untold_revocation), Status::CallbackPathDown)?;
         require(inner.is_reachable() || inner.states.delegations == 0, Status::CallbackPathDown)

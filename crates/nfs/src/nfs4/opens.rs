@@ -186,6 +186,7 @@ impl Compound<'_> {
     /// Locks that are left end too, and first: unlike a ticket, a lock owner may be used again.
     pub async fn close(&mut self, close: &wire::Close) -> Outcome {
         let (client, serial, tie) = self.opened(close.stateid, |state| state.tie.clone())?;
+        self.nfs.require_lease(&client, &tie).await?;
         let (file, lock_owners) = (self.handle()?, client.inner.lock().states.lock_owners(serial));
         if !lock_owners.is_empty() {
             let unlock = steps::Close { holder: client.holder, tickets: Vec::new(), lock_owners };

@@ -209,7 +209,7 @@ impl Compound<'_> {
             tie.is_in_doubt(&client).then(|| tie.clone())
         };
         match doubted {
-            Some(tie) => Ok(Box::pin(self.nfs.renew(&client, &tie, None)).await.map(drop)?),
+            Some(tie) => self.nfs.require_lease(&client, &tie).await,
             None => Ok(()),
         }
     }

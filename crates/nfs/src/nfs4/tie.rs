@@ -178,7 +178,7 @@ impl Nfs4 {
     }
 
     /// A client that has lost its lease with one owner is forgotten, which makes it reclaim what is left.
-    pub(super) async fn renew(&self, client: &Client, tie: &Tie, wait: Option<(u64, Duration)>) -> Result<News, Error> {
+    async fn renew(&self, client: &Client, tie: &Tie, wait: Option<(u64, Duration)>) -> Result<News, Error> {
         let (heard, (seen, patience)) = (client.heard(), wait.unwrap_or_default());
         let renew = steps::Renew { holder: client.holder, age: client.silence(), seen, patience };
         let news = self.tell(tie, ROOT, &renew).await;
@@ -188,6 +188,14 @@ impl Nfs4 {
             Err(_) => {}
         }
         news
+    }
+
+    /// Fails if the client has lost its lease with the owner, which is asked only if that may be.
+    pub(super) async fn require_lease(&self, client: &Client, tie: &Tie) -> Outcome {
+        if tie.is_in_doubt(client) {
+            Box::pin(self.renew(client, tie, None)).await?;
+        }
+        Ok(())
     }
 
     /// What is not done now ends with the client's lease.

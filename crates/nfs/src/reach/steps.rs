@@ -143,7 +143,12 @@ steps! {
         |step, at| changes: true, at.fs.return_delegation(step.holder, at.inode).await;
 
     50 Lock { holder: Holder, lock: fs::Lock, patience: Duration } -> Option<fs::Conflict>,
-        |step, at| changes: true, at.fs.lock(step.holder, at.inode, &step.lock, step.patience).await;
+        |step, at| changes: true, {
+            if step.lock.is_exclusive {
+                at.caller.require_writable()?;
+            }
+            at.fs.lock(step.holder, at.inode, &step.lock, step.patience).await
+        };
     51 TestLock { holder: Holder, lock: fs::Lock } -> Option<fs::Conflict>,
         |step, at| changes: false, at.fs.test_lock(step.holder, at.inode, &step.lock).await;
     52 Unlock { holder: Holder, owner: u64, range: fs::Range } -> bool,
@@ -243,7 +248,7 @@ impl Open {
         }
         let truncates = !is_new && self.create.as_ref().is_some_and(|(_, new)| new.size_bytes == Some(0));
         let (reads, writes) = (self.sharing.access & Sharing::READ != 0, self.sharing.access & Sharing::WRITE != 0);
-        if writes {
+        if writes || self.sharing.deny != 0 {
             at.caller.require_writable()?;
         }
         // A mode binds neither the open that makes the file, nor one that is older than the mode.

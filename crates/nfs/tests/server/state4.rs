@@ -274,3 +274,16 @@ fn an_open_that_is_sent_again_does_not_truncate_again() {
     assert!(mesh.deliver(0, sent));
     assert_eq!(b.read(&file).unwrap(), b"new");
 }
+
+#[test]
+fn a_read_only_client_cannot_keep_writers_out() {
+    let node = Node::start();
+    let a = Client4::start(&node, "a");
+    let file = a.open("file", READ);
+    let read_only = vec!["127.0.0.0/8".parse().unwrap()];
+    node.share("default").set_settings(weft_fs::Settings { read_only, ..crate::node::open_settings() });
+    a.open_as(&file.handle, Claim::Handle, READ, 0).unwrap();
+    for (access, deny) in [(WRITE, 0), (READ, WRITE)] {
+        assert_eq!(a.open_as(&file.handle, Claim::Handle, access, deny).err(), Some(Status::RoFs));
+    }
+}

@@ -16,7 +16,7 @@ use super::announce::{Announcer, tickle};
 use super::connections::Connection;
 use super::interfaces::{Interfaces, Site};
 use super::limits::*;
-use super::records::{Obstacle, Offer, Seat, Stance, Table};
+use super::records::{Obstacle, Offer, Seat, Stance, Table, is_up};
 use crate::Error;
 use crate::limits::POLL_INTERVAL;
 use crate::nfs::Listeners;
@@ -114,7 +114,14 @@ impl Keeper {
             return BTreeMap::new();
         }
         let (this, state) = (self.floating.fabric.node(), self.floating.state.lock());
-        let own = table.seats.0.iter().filter(|(address, it)| it.holder == this && !state.leaving.contains(address));
+        // A node that was down when the address was added may turn out to have it as its own.
+        let fabric = &self.floating.fabric;
+        let others = fabric.nodes().into_iter().filter(|node| node.id != this && is_up(fabric, node.id));
+        let stances = others.filter(|_| !table.seats.0.is_empty()).flat_map(|node| Offer::load(fabric, node.id).0);
+        let taken: Vec<_> =
+            stances.filter(|(_, it)| *it == Stance::Unable(Obstacle::Own)).map(|(address, _)| address).collect();
+        let is_free = |address| !state.leaving.contains(address) && !taken.contains(address);
+        let own = table.seats.0.iter().filter(|(address, it)| it.holder == this && is_free(*address));
         own.filter_map(|(&address, seat)| Some((address, self.interfaces.fit(seat.address).ok()?.site))).collect()
     }
 

@@ -88,7 +88,7 @@ impl Floating {
             let (is_in_doubt, sent, answers) = (!self.fabric.has_lease(), Instant::now(), Cell::new(0));
             let count_answer = || {
                 answers.update(|answers| answers + 1);
-                if is_in_doubt && 2 * answers.get() > peers.len() {
+                if is_in_doubt && 2 * answers.get() > peers.len() + 1 {
                     self.change(|state| state.vouched = Some(sent));
                 }
             };

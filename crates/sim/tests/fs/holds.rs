@@ -198,3 +198,15 @@ fn a_delegation_whose_recall_is_ignored_for_a_lease_is_revoked() {
         });
     }
 }
+
+#[test]
+fn a_client_that_is_back_after_its_lease_keeps_what_it_opens() {
+    let mut machine = machine();
+    sound_life(&mut machine, async |root| {
+        let file = root.meet().await?;
+        root.shard().world().sleep(2 * LEASE).await;
+        root.open(A, file, RESERVING).await?;
+        assert_eq!(root.require_unreserved(file, Sharing::WRITE).await, Err(Error::Reserved));
+        Ok(())
+    });
+}
