@@ -61,10 +61,15 @@ impl Fs {
 
     /// As [`Fs::open`], beside other shares.
     pub async fn open_within(shard: Arc<Shard>, memory: Arc<RetryMemory>) -> Result<Arc<Self>> {
+        Self::open_from(shard, memory, ROOT).await
+    }
+
+    /// If the shard is empty, its inode numbers start after `last_inode`.
+    pub(crate) async fn open_from(shard: Arc<Shard>, memory: Arc<RetryMemory>, last_inode: u64) -> Result<Arc<Self>> {
         let stored = shard.read(|view| view.get(Root::Superblock.key()).map(|item| item.map(|item| item.to_vec())));
         let Superblock { hash_key } = match stored.await? {
             Some(item) => Superblock::decode(&item)?,
-            None => format(&shard).await?,
+            None => format(&shard, last_inode).await?,
         };
         let mut fs = Self {
             shard,
@@ -272,7 +277,7 @@ fn stamp(shard: &Shard) -> Stamp {
     Stamp { unix_nanos: shard.world().unix_nanos(), epoch: shard.epoch() }
 }
 
-async fn format(shard: &Arc<Shard>) -> Result<Superblock> {
+async fn format(shard: &Arc<Shard>, last_inode: u64) -> Result<Superblock> {
     let random = || u128::from(shard.world().random());
     let superblock = Superblock { hash_key: (random() << 64 | random()).to_le_bytes() };
     let root = Inode::new(ROOT, Body::Directory(Directory { parent: ROOT, entries: 0 }), 0, 0, ROOT_MODE, stamp(shard));
@@ -281,7 +286,7 @@ async fn format(shard: &Arc<Shard>) -> Result<Superblock> {
             return Err(layout::damaged("its superblock is missing"));
         }
         txn.put(Root::Superblock.key(), &superblock.encode())?;
-        layout::put(txn, Root::Totals.key(), &Totals { last_inode: ROOT, inodes: 1, ..Totals::default() })?;
+        layout::put(txn, Root::Totals.key(), &Totals { last_inode, inodes: 1, ..Totals::default() })?;
         root.store(txn)
     };
     shard.change(ADD_METADATA, Answer::WhenDurable, write).await?;

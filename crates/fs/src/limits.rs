@@ -42,7 +42,7 @@ pub const RETRIES_MIN: usize = 4096;
 pub const RETRY_LIFETIME: Duration = Duration::from_secs(600);
 
 /// An inode number is the object part of a key.
-pub(crate) const INODE_NUMBER_END: u64 = 1 << 56;
+pub const INODE_NUMBER_END: u64 = 1 << 56;
 /// The range of a sparse file that is counted under one hold of the shard's lock: 4,096 pointers of 4 KiB.
 pub(crate) const COUNT_STEP_BYTES: u64 = 16 << 20;
 /// What a copy holds in memory at a time.

@@ -2,7 +2,7 @@
 //!
 //! A shard may lie on many nodes, so it is first listed as a share named after it. Its first owner reads the true record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use weft_coordinator::record::{self, Record};
@@ -12,7 +12,7 @@ use weft_fabric::{Access, Copies, Keys, NodeId, Options, Progress, Rebuild, Shar
 use weft_fs::{Fs, Settings, members, top_of};
 use weft_runtime::{RealWorld, World};
 
-use crate::catalogue::STARTED_KEY;
+use crate::catalogue::{STARTED_KEY, Slot, stored_shares};
 use crate::disks::stopped::{PRIVATE_KEYS, Stopped};
 use crate::limits::Memory;
 use crate::share::{ShareRecord, Stage};
@@ -31,8 +31,8 @@ pub struct RecoveryOptions {
 
 pub struct Recovery {
     pub progress: Progress,
-    /// Only on a single node: each share, and why it does not open.
-    pub shares: Vec<(ShareName, Option<String>)>,
+    /// Only on a single node: each share, why it does not open, and what is wrong with its parts.
+    pub shares: Vec<(ShareName, Option<String>, Vec<String>)>,
 }
 
 pub async fn recover(directory: DataDirectory, options: RecoveryOptions) -> Result<Recovery, Error> {
@@ -84,13 +84,10 @@ pub async fn recover(directory: DataDirectory, options: RecoveryOptions) -> Resu
     let (disks, mode, access) = (&options.disks, options.io_mode, Options::new(Access::ReadWrite));
     let storage = Storage::open(world.clone(), directory, disks, mode, memory, access, None).await?;
     let (fabric, engine) = (storage.pool.fabric.clone(), storage.engine.clone());
+    let ids = stored_shares(&fabric)?.into_iter().flat_map(|(record, _)| members(top_of(record.id)));
+    let found = BTreeSet::from_iter(ids.map(ShardId).filter(|&shard| fabric.holder(shard).is_some()));
     let catalogue = Catalogue::open(world, fabric, engine, memory.retries_bytes, memory.shares_opening()).await?;
-    let shares = catalogue
-        .list()
-        .into_iter()
-        .filter(|slot| !slot.record.is_part())
-        .map(|slot| (slot.record.name, slot.setback))
-        .collect();
+    let shares = catalogue.report(&found).await;
     catalogue.stop().await;
     Ok(Recovery { progress, shares })
 }
@@ -112,6 +109,27 @@ fn describe(shards: &BTreeMap<ShardId, Copies>) -> Keys {
 }
 
 impl Catalogue {
+    /// For [`Recovery::shares`], given the shards that were on the disks. Parts are opened only after their top.
+    async fn report(&self, found: &BTreeSet<ShardId>) -> Vec<(ShareName, Option<String>, Vec<String>)> {
+        let is_awaited = |Slot { record, setback, .. }: &Slot| {
+            record.is_part()
+                && record.stage == Stage::Live
+                && setback.is_none()
+                && self.shares.by_id(record.id).is_none()
+        };
+        self.until(|| (!self.slots.lock().values().any(is_awaited)).then_some(())).await;
+        let (parts, shares): (Vec<_>, Vec<_>) = self.list().into_iter().partition(|slot| slot.record.is_part());
+        let fault = |Slot { record, setback, .. }: &Slot| {
+            let index = record.id - top_of(record.id);
+            match setback {
+                Some(reason) => Some(format!("part {index} does not open: {reason}")),
+                None => (!found.contains(&record.shard)).then(|| format!("part {index} is lost, with all its files")),
+            }
+        };
+        let faults = |id| parts.iter().filter(|part| part.record.group() == Some(id)).filter_map(fault).collect();
+        shares.into_iter().map(|slot| (slot.record.name, slot.setback, faults(slot.record.id))).collect()
+    }
+
     /// Replaces a recovered share's record with the one in its shard. It keeps its name if that one's is taken.
     pub(crate) async fn read_description(&self, listed: &ShareRecord, fs: &Fs) -> Result<(), Error> {
         let stored = match fs.description().await {
@@ -123,6 +141,9 @@ impl Catalogue {
             decoded => decoded?,
         };
         let described = ShareRecord { stage: Stage::Live, ..described.unwrap_or_else(|| listed.clone()) };
+        for part in described.parts().filter(|part| self.fabric.holder(part.shard).is_none()) {
+            tracing::warn!("part {} of share {} is lost, and starts empty", part.id - described.id, described.name);
+        }
         let replace = || {
             let is_unread = |value: &[u8]| ShareRecord::decode(value).is_ok_and(|it| it.stage == Stage::Recovering);
             let Some(entry) = self.fabric.entry(&listed.key()).filter(|entry| is_unread(&entry.value)) else {

@@ -149,10 +149,10 @@ impl Catalogue {
         let opening = self.openings.acquire().await;
         let shard = self.engine.open(record.shard, record.copies).await?;
         drop(opening);
-        let fs = Fs::open_within(shard, self.retry_memory.clone()).await?;
-        if record.settings.distributed {
-            fs.join(record.id, self.courier());
-        }
+        let fs = match record.is_part() && record.stage == Stage::Live {
+            true => Fs::reopen_part(shard, self.retry_memory.clone()).await?,
+            false => Fs::open_within(shard, self.retry_memory.clone()).await?,
+        };
         if record.stage == Stage::Creating && !record.is_part() {
             self.await_parts(record).await?;
             self.describe(&fs, &ShareRecord { stage: Stage::Live, ..record.clone() }).await;
@@ -164,6 +164,10 @@ impl Catalogue {
         let is_ready =
             |record: &ShareRecord| record.stage == Stage::Live || (record.stage == Stage::Creating && record.is_part());
         if let Some(Slot { record, .. }) = self.slots.lock().get(&record.id).filter(|it| is_ready(&it.record)) {
+            // Only now, since a recovered top that has lost all its parts was listed as a standard share.
+            if record.settings.distributed {
+                fs.join(record.id, self.courier());
+            }
             self.shares.insert(Arc::new(Share::new(record.id, record.name.to_string(), record.settings.clone(), fs)));
         }
         Ok(())

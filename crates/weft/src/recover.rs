@@ -45,10 +45,11 @@ pub async fn run(data: &Path, Recover { storage, without_missing, access }: Reco
              A share that had all copies of anything on them may be gone, damaged, or as it was at an earlier time."
         ))?;
     }
-    for (name, problem) in &shares {
+    for (name, problem, faults) in &shares {
         print(&match problem {
             Some(problem) => format!("Share {name} does not open: {problem}"),
-            None => format!("Share {name} is back."),
+            None if faults.is_empty() => format!("Share {name} is back."),
+            None => format!("Share {name} is incomplete:\n  {}", faults.join("\n  ")),
         })?;
     }
     print(&format!("The coordinator is rebuilt. Start {next} with weft serve."))

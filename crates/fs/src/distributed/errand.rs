@@ -9,7 +9,7 @@ use weft_coordinator::record::Record;
 use weft_shard::View;
 
 use super::part::Seed;
-use super::{Load, Member, top_of, unavailable};
+use super::{Load, Member, survey, top_of, unavailable};
 use crate::entry::Entry;
 use crate::error::{Error, Result};
 use crate::inode::Inode;
@@ -40,6 +40,9 @@ pub(super) enum Errand {
     Loads,
     Directories {
         count_max: usize,
+    },
+    Held {
+        cookie: u64,
     },
 }
 
@@ -113,6 +116,7 @@ impl Fs {
             Errand::Claim { trims } => answer(&member.claimed_bytes(trims).await?),
             Errand::Usage => answer(&member.own_usage().await?),
             Errand::Loads => answer(&member.loads()),
+            Errand::Held { cookie } => answer(&self.view(|view| survey::held(view, cookie)).await?),
             Errand::Directories { count_max } => answer(&self.subdirectories(count_max).await?),
         }
     }

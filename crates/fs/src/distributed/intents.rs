@@ -19,6 +19,10 @@ use crate::limits::{INTENT_SWEEP_INTERVAL, PARTS};
 use crate::remove::RELEASE;
 use crate::{Fs, Kind, ROOT, Request};
 
+/// Each epoch's serials start at the epoch shifted by this. So they are new to the parts even if a recovery has opened
+/// the top as it was earlier.
+const EPOCH_SHIFT: u32 = 32;
+
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Ledger {
     last_serial: u64,
@@ -66,9 +70,15 @@ impl Ledger {
         Ok(txn.put(Root::Intents.key(), &postcard::to_stdvec(self).expect("a ledger can be encoded"))?)
     }
 
+    /// Those without an intent, in the order of their turns.
+    pub fn free_parts(&self) -> impl Iterator<Item = u64> {
+        let is_free = |part: &u64| self.pending.iter().all(|intent| intent.part() != *part);
+        (0..PARTS).map(|skipped| (self.last_part + skipped) % PARTS + 1).filter(is_free)
+    }
+
     /// Its part must have no other.
-    pub fn add(mut self, txn: &mut Transaction, inode: u64, removal: Option<Removal>) -> Result<Intent> {
-        self.last_serial += 1;
+    pub fn add(mut self, txn: &mut Transaction, epoch: u64, inode: u64, removal: Option<Removal>) -> Result<Intent> {
+        self.last_serial = (self.last_serial + 1).max(epoch << EPOCH_SHIFT);
         let intent = Intent { serial: self.last_serial, inode, removal };
         self.pending.push(intent.clone());
         self.store(txn).map(|()| intent)
@@ -76,17 +86,16 @@ impl Ledger {
 }
 
 impl Member<'_> {
-    /// The number of a new inode. A junction goes to the next part in turn that is free, or gets [`Error::Changed`].
+    /// The number of a new inode. A junction goes to the next part that is free and ready, or gets [`Error::Changed`].
     pub fn allot(self, txn: &mut Transaction, kind: Kind) -> Result<u64> {
         let last = Totals::load(txn)?.last_inode;
         if !self.is_top() || kind != Kind::Directory {
             return Ok(numbers::next(last, self.of.index, false));
         }
         let ledger = Ledger::load(txn)?;
-        let is_free = |part: &u64| ledger.pending.iter().all(|intent| intent.part() != *part);
-        let part = (0..PARTS).map(|skipped| (ledger.last_part + skipped) % PARTS + 1).find(is_free);
-        let last_part = part.ok_or(Error::Changed)?;
-        Ok(Ledger { last_part, ..ledger }.add(txn, numbers::next(last, last_part, true), None)?.inode)
+        let last_part = ledger.free_parts().find(|&part| self.is_ready(part)).ok_or(Error::Changed)?;
+        let inode = numbers::next(last, last_part, true);
+        Ledger { last_part, ..ledger }.add(txn, self.fs.shard().epoch(), inode, None).map(|_| inode)
     }
 
     /// Finishes the intents that are pending now and are meant.
@@ -136,7 +145,7 @@ pub(super) async fn sweep(fs: Weak<Fs>) {
         pause.await;
         let Some(fs) = fs.upgrade() else { return };
         if let Some(top) = fs.member()
-            && let Err(error) = top.settle(|_| true).await
+            && let Err(error) = top.settle(|_| true).await.and(top.probe_unready_parts().await)
         {
             tracing::debug!(shard = %fs.shard().id(), %error, "a top-level change is not finished yet");
         }

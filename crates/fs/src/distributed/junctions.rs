@@ -34,6 +34,7 @@ impl Member<'_> {
         new: &NewAttributes,
     ) -> Result<Created> {
         let created = loop {
+            self.find_ready_part().await?;
             match self.fs.mkdir_here(caller, request, ROOT, name, new).await {
                 Err(Error::Changed) => self.settle(|_| true).await?,
                 created => break created?,
@@ -105,7 +106,8 @@ impl Member<'_> {
                 caller.require_add(txn, &top, Kind::Directory)?;
                 heir = moved.map(|moved| (moved, from.bytes.to_vec()));
             }
-            Ok((0, ledger.add(txn, inode, Some(Removal { name: name.bytes.to_vec(), heir, request }))?))
+            let removal = Removal { name: name.bytes.to_vec(), heir, request };
+            Ok((0, ledger.add(txn, fs.shard().epoch(), inode, Some(removal))?))
         };
         let intent = fs.change(None, RELEASE, begin, |_, _| Err(Error::Changed)).await?;
         if self.finish(&intent).await? {

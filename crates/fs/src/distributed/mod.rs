@@ -12,15 +12,17 @@ mod junctions;
 pub(crate) mod numbers;
 mod part;
 mod quota;
+mod survey;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use weft_shard::Shard;
 
 use crate::error::{Error, Result};
-use crate::{Attributes, Caller, Found, Fs, Listing, ROOT};
+use crate::{Attributes, Caller, Found, Fs, Listing, PARTS, ROOT, RetryMemory};
 pub use activity::Load;
 use activity::Meters;
 use errand::Errand;
@@ -28,6 +30,7 @@ pub use errand::{Courier, Family};
 pub(crate) use junctions::Loss;
 pub use numbers::{member_of, members, top_of};
 use quota::Lease;
+use survey::Standing;
 
 /// What makes a file system a member.
 pub(crate) struct Membership {
@@ -35,6 +38,8 @@ pub(crate) struct Membership {
     index: u64,
     lease: Lease,
     meters: Mutex<Meters>,
+    /// Only the top uses it.
+    parts: [Standing; PARTS as usize],
 }
 
 #[derive(Clone, Copy)]
@@ -44,10 +49,17 @@ pub(crate) struct Member<'a> {
 }
 
 impl Fs {
+    /// As [`Fs::open_within`], for a part that has been formatted before. If it is empty, it stands in for a lost one.
+    pub async fn reopen_part(shard: Arc<Shard>, memory: Arc<RetryMemory>) -> Result<Arc<Self>> {
+        let last_inode = numbers::past_all_used(shard.world().unix_nanos());
+        Self::open_from(shard, memory, last_inode).await
+    }
+
     /// Makes it the member with this id, before it is first used. A top starts a task on the calling core.
     pub fn join(self: &Arc<Self>, id: u64, courier: Weak<dyn Courier>) {
         let (family, index) = (Family::new(id, courier), id - top_of(id));
-        let membership = Membership { family, index, lease: Lease::default(), meters: Mutex::default() };
+        let (lease, meters, parts) = Default::default();
+        let membership = Membership { family, index, lease, meters, parts };
         assert!(self.membership.set(membership).is_ok(), "a file system joins only once");
         if index == 0 && !self.shard().is_read_only() {
             self.shard().world().spawn(Box::pin(intents::sweep(Arc::downgrade(self))));

@@ -6,7 +6,7 @@
 use std::ops::RangeInclusive;
 
 use crate::ROOT;
-use crate::limits::PARTS;
+use crate::limits::{INODE_NUMBER_END, PARTS};
 
 const INDEX_END: u64 = 16;
 const STRIDE: u64 = 2 * INDEX_END;
@@ -34,6 +34,12 @@ pub fn is_top_level(inode: u64) -> bool {
 pub fn next(last: u64, index: u64, is_top_level: bool) -> u64 {
     let number = last - last % STRIDE + index + if is_top_level { INDEX_END } else { 0 };
     if number > last { number } else { number + STRIDE }
+}
+
+/// Where a part starts that replaces a lost one, so that no old handle reaches a new file. The lost one may have started
+/// so too, and this grows by the numbers of 120,000 files a second.
+pub fn past_all_used(unix_nanos: i64) -> u64 {
+    ROOT + unix_nanos.unsigned_abs() / (u64::MAX / INODE_NUMBER_END + 1)
 }
 
 /// Whether a handle can have these three. It keeps clients from junctions, and from the top directory of a part.

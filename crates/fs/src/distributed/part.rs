@@ -70,7 +70,7 @@ impl Member<'_> {
     }
 }
 
-fn plant(txn: &mut Transaction, place: &Place, number: u64, seed: &Seed, stamp: Stamp) -> Result<()> {
+pub(super) fn plant(txn: &mut Transaction, place: &Place, number: u64, seed: &Seed, stamp: Stamp) -> Result<()> {
     let inode = Inode::new(number, Body::Directory(Directory { parent: ROOT, entries: 0 }), 0, 0, 0, stamp);
     let (mut parent, Totals { last_inode, inodes, names, bytes }) = (place.directory, Totals::load(txn)?);
     seed.store_in(txn, inode)?;

@@ -7,7 +7,7 @@
 use std::net::IpAddr;
 
 use bytes::Bytes;
-use weft_fs::{Attributes, Error, Handle, Listed, ROOT};
+use weft_fs::{Attributes, Error, Handle, INODE_NUMBER_END, Listed, ROOT};
 
 use super::compound::Compound;
 use super::fault::Outcome;
@@ -71,9 +71,12 @@ impl Compound<'_> {
             return Ok(None);
         };
         let top = self.known_share(share.as_bytes()).await?.root();
-        let handle = inode.parse().ok().map(|inode| top.to(inode)).filter(|handle| handle.share != top.share);
+        let inode = inode.parse().ok().filter(|&inode| inode < INODE_NUMBER_END);
+        let handle = inode.map(|inode| top.to(inode)).filter(|handle| handle.share != top.share);
         // Only a handle that could be read back is given out.
         let handle = handle.filter(|&handle| Handle::decode(&handle.encode()) == Some(handle)).ok_or(Status::NoEnt)?;
+        // The path is no way round the right to search the top directory.
+        self.ask(top, &steps::Lookup { name: Bytes::from_static(b".") }).await?;
         match self.ask(handle, &steps::GetAttr {}).await {
             Err(Error::Stale) => Err(Status::NoEnt.into()),
             found => Ok(Some((handle, found?))),

@@ -1,14 +1,13 @@
 //! A top and its parts on one machine, joined by a courier that can lose and repeat errands.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::ensure;
 use futures_util::future::{LocalBoxFuture, join_all, try_join_all};
 use weft_fs::{Courier, PARTS, ROOT, member_of};
 use weft_runtime::World;
-use weft_sim::Node;
 
 use crate::*;
 
@@ -20,6 +19,8 @@ struct Spread {
     members: Vec<Arc<Fs>>,
     world: SimWorld,
     is_lossy: AtomicBool,
+    /// The id of a member that is not served, or 0.
+    down: AtomicU64,
 }
 
 impl Courier for Spread {
@@ -28,7 +29,9 @@ impl Courier for Spread {
             (&self.members[(member - TOP) as usize], || self.is_lossy.load(Relaxed) && self.world.one_in(6));
         Box::pin(async move {
             self.world.sleep(Duration::from_micros(self.world.scaled(1..2000))).await;
-            if strikes() {
+            if member == self.down.load(Relaxed) {
+                return Err(Error::Unavailable("it is down".into()));
+            } else if strikes() {
                 let (fs, delay) = (fs.clone(), self.world.sleep(Duration::from_micros(self.world.scaled(1..500_000))));
                 self.world.spawn(Box::pin(async move {
                     delay.await;
@@ -43,8 +46,8 @@ impl Courier for Spread {
 }
 
 impl Spread {
-    fn of(node: &Node, world: SimWorld) -> Arc<Self> {
-        let spread = Arc::new(Self { members: node.shares.clone(), world, is_lossy: false.into() });
+    fn of(members: Vec<Arc<Fs>>, world: SimWorld) -> Arc<Self> {
+        let spread = Arc::new(Self { members, world, is_lossy: false.into(), down: 0.into() });
         (TOP..).zip(&spread.members).for_each(|(id, fs)| fs.join(id, Arc::<Self>::downgrade(&spread)));
         spread
     }
@@ -81,10 +84,15 @@ fn spread_machine(seed: u64) -> Machine {
 
 /// `None` if it ended in a crash.
 fn spread_life<T>(machine: &mut Machine, test: impl AsyncFnOnce(&Spread) -> Result<T>) -> Option<T> {
+    life_with_top(machine, 0, test)
+}
+
+fn life_with_top<T>(machine: &mut Machine, top: usize, test: impl AsyncFnOnce(&Spread) -> Result<T>) -> Option<T> {
     let (boot, world) = (machine.boot(Access::ReadWrite), machine.world.clone());
     let outcome = machine.run_until_crash(async {
         let node = boot.await?;
-        test(&Spread::of(&node, world)).await
+        let members = [&node.shares[top..=top], &node.shares[1..=PARTS as usize]].concat();
+        test(&Spread::of(members, world)).await
     });
     machine.lose_power();
     outcome.unwrap()
@@ -260,5 +268,54 @@ fn the_checker_finds_a_junction_without_its_directory_and_the_reverse() {
         assert!(top.check_part(1, second).await[0].contains("is missing"));
         assert!(top.check_part(2, first).await[0].contains("has no name"));
         Ok(())
+    });
+}
+
+#[test]
+fn a_top_that_is_behind_its_parts_names_their_directories_and_makes_new_ones() {
+    let mut machine = Machine::new(SimWorld::new(1), Setup { shares: 2 + PARTS, ..Setup::plain() });
+    let old = spread_life(&mut machine, async |spread| {
+        let mut old = Vec::new();
+        for name in 0..2 * PARTS {
+            let directory = spread.at(ROOT).directory(ROOT, &name.to_string(), 0o755).await?;
+            old.push((directory, spread.at(directory).file(directory, "file", 0o644).await?));
+        }
+        Ok(old)
+    });
+    // The spare shard is the top as it was before all that.
+    let (old, earlier) = (old.unwrap(), 1 + PARTS as usize);
+    life_with_top(&mut machine, earlier, async |spread| {
+        let top = spread.at(ROOT);
+        let taken = format!("recovered-{}", old[0].0);
+        top.file(ROOT, &taken, 0o644).await?;
+        let new = top.directory(ROOT, "new", 0o755).await?;
+        assert!(old.iter().all(|&(directory, _)| directory != new));
+        spread.at(new).file(new, "file", 0o644).await?;
+        spread.at(new).unlink(new, "file").await?;
+        top.rmdir(&top.caller, None, ROOT, b"new").await?;
+        top.unlink(ROOT, &taken).await?;
+        top.move_name((ROOT, &format!("{taken}_")), (ROOT, &taken)).await?;
+        assert_eq!(spread.settled().await?, old.iter().map(|(it, _)| format!("recovered-{it}")).collect());
+        for &(directory, file) in &old {
+            assert_eq!(spread.at(directory).lookup(&top.caller, directory, b"file").await?.attributes.inode, file);
+        }
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_part_that_is_down_gets_no_directory_until_it_is_back() {
+    spread_life(&mut spread_machine(1), async |spread| {
+        for (down, count) in [(0, PARTS), (TOP + 3, PARTS - 1), (0, PARTS)] {
+            spread.down.store(down, Relaxed);
+            let (top, mut parts) = (spread.at(ROOT), BTreeSet::new());
+            for _ in 0..PARTS {
+                parts.insert(member_of(top.directory(ROOT, "d", 0o755).await?));
+                top.rmdir(&top.caller, None, ROOT, b"d").await?;
+            }
+            assert_eq!(parts.len() as u64, count);
+        }
+        spread.require_sound().await
     });
 }

@@ -2,14 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use serde_json::Value;
 use weft_bench::nfs::{Client, Error, Handle, Stability, Status};
+use weft_nfs::wire::nfs4::{self, Attributes, Bitmap, Operation, SetAttr, Stateid};
 
+use crate::client::user;
+use crate::client4::Client4;
 use crate::cluster::{Cluster, listed, text, wait_until_healthy};
 use crate::files::{MIB, load, noise};
+use crate::node::Node;
 use crate::rig::{Rig, coordinator_files, files_in, run, wait_until};
 
 /// Makes the directories `d0`, `d1` and so on, with a file in each.
@@ -166,4 +171,84 @@ fn it_comes_along_when_its_node_becomes_a_cluster() {
     cluster.rigs.push(rig);
     cluster.add("");
     verify(&cluster.rigs[1], &files);
+}
+
+/// Fills the share, loses the coordinator and the members with these indexes, and gives the recovery's report.
+fn recover_without(rig: &Rig, lost: RangeInclusive<u64>) -> (Vec<(Handle, Bytes)>, u64, String) {
+    let node = rig.serve("");
+    rig.succeeds("share create wide --distributed");
+    let files = run(async { fill(&rig.mount("wide").await, 2).await });
+    let top = u64::from_str_radix(&text(&rig.json("share show wide")["id"]), 16).unwrap();
+    node.stop();
+    let is_lost = |name: &str| lost.clone().any(|index| name.starts_with(&format!("{:016x}", top + index)));
+    let mut gone = files_in(&rig.data);
+    gone.retain(|file| is_lost(file.file_name().unwrap().to_str().unwrap()));
+    gone.iter().chain(&coordinator_files(&rig.data)).for_each(|file| fs::remove_file(file).unwrap());
+    (files, top, rig.succeeds("recover"))
+}
+
+#[test]
+fn lost_parts_are_reported_and_no_old_handle_reaches_their_new_files() {
+    for (lost, kept) in [(2..=2, 1), (1..=12, 0)] {
+        let rig = Rig::new();
+        let (files, _, report) = recover_without(&rig, lost.clone());
+        assert!(report.contains("Share wide is incomplete") && report.contains("part 2 is lost"), "{report}");
+        assert_eq!(report.matches("is lost").count(), lost.count(), "{report}");
+        let node = rig.serve("");
+        verify(&rig, &files[..kept]);
+        run(async {
+            let client = rig.mount("wide").await;
+            for index in 0..2 {
+                let name = format!("d{index}");
+                match index < kept {
+                    true => _ = client.remove_tree(&client.root(), name.as_bytes()).await.unwrap(),
+                    false => _ = client.rmdir(&client.root(), name).await.unwrap(),
+                }
+            }
+            fill(&client, 12).await;
+            assert_eq!(status(client.read(&files[1].0, 0, 1).await), Some(Status::Stale));
+            let mut directories = shown(&rig, "directories");
+            directories.retain(|it| it["part"] == 2);
+            let directory = client.lookup(&client.root(), text(&directories[0]["name"])).await.unwrap();
+            let file = client.lookup(&directory, "file").await.unwrap();
+            assert!(client.getattr(&file).await.unwrap().fileid > 1 << 50);
+        });
+        node.stop();
+        rig.says("check", "all is sound");
+    }
+}
+
+#[test]
+fn without_its_top_each_part_becomes_a_standard_share() {
+    let rig = Rig::new();
+    let (files, top, report) = recover_without(&rig, 0..=0);
+    assert_eq!(report.matches("Share recovered-").count(), 12, "{report}");
+    let node = rig.serve("");
+    run(async {
+        let client = rig.mount(&format!("recovered-{:016x}", top + 1)).await;
+        let directory = client.lookup(&client.root(), "17").await.unwrap();
+        assert!(load(&client, &client.lookup(&directory, "file").await.unwrap()).await.unwrap() == files[0].1);
+        client.create(&directory, "new").await.unwrap();
+    });
+    node.stop();
+    rig.says("check", "all is sound");
+}
+
+#[test]
+fn a_referrals_path_needs_a_directory_and_the_right_to_search_the_top() {
+    let rig = Rig::new();
+    let _node = rig.serve("");
+    rig.succeeds("share create wide --distributed --no-root-squash");
+    run(async { fill(&rig.mount("wide").await, 1).await });
+    let mut client = Client4::start(&Node::of(&rig), "referred");
+    let path = |name: &'static str| [Operation::PutRootHandle, Operation::Lookup(name.into())];
+    for name in ["wide@18446744073709551601", "wide@72057594037927953", "wide@49", "wide@1", "wide@"] {
+        assert_eq!(client.run(path(name)).status, Err(nfs4::Status::NoEnt), "{name}");
+    }
+    let (present, values) = (Bitmap::of(&[nfs4::attribute::MODE]), Bytes::copy_from_slice(&0o700_u32.to_be_bytes()));
+    let close = Operation::SetAttr(SetAttr { stateid: Stateid::ANONYMOUS, attributes: Attributes { present, values } });
+    client.run(path("wide").into_iter().chain([close])).status.unwrap();
+    assert_eq!(client.run(path("wide@17")).status, Ok(()));
+    client.rpc.credentials = user(7, &[]);
+    assert_eq!(client.run(path("wide@17")).status, Err(nfs4::Status::Access));
 }

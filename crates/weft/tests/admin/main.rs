@@ -2,6 +2,12 @@
 
 mod addresses;
 mod api;
+#[allow(dead_code, reason = "the NFS server's tests use the rest")]
+#[path = "../../../nfs/tests/server/client.rs"]
+mod client;
+#[allow(dead_code, reason = "the NFS server's tests use the rest")]
+#[path = "../../../nfs/tests/server/client4.rs"]
+mod client4;
 mod cluster;
 mod direct;
 mod disks;
@@ -9,6 +15,8 @@ mod distributed;
 #[path = "../node/files.rs"]
 mod files;
 mod joining;
+#[path = "../node/fixture/node.rs"]
+mod node;
 mod nodes;
 mod outage;
 mod playground;
