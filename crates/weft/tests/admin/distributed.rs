@@ -178,7 +178,7 @@ fn recover_without(rig: &Rig, lost: RangeInclusive<u64>) -> (Vec<(Handle, Bytes)
     let node = rig.serve("");
     rig.succeeds("share create wide --distributed");
     let files = run(async { fill(&rig.mount("wide").await, 2).await });
-    let top = u64::from_str_radix(&text(&rig.json("share show wide")["id"]), 16).unwrap();
+    let top = u64::from_str_radix(text(&rig.json("share show wide")["id"]), 16).unwrap();
     node.stop();
     let is_lost = |name: &str| lost.clone().any(|index| name.starts_with(&format!("{:016x}", top + index)));
     let mut gone = files_in(&rig.data);
@@ -201,8 +201,8 @@ fn lost_parts_are_reported_and_no_old_handle_reaches_their_new_files() {
             for index in 0..2 {
                 let name = format!("d{index}");
                 match index < kept {
-                    true => _ = client.remove_tree(&client.root(), name.as_bytes()).await.unwrap(),
-                    false => _ = client.rmdir(&client.root(), name).await.unwrap(),
+                    true => client.remove_tree(&client.root(), name.as_bytes()).await.unwrap(),
+                    false => client.rmdir(&client.root(), name).await.unwrap(),
                 }
             }
             fill(&client, 12).await;
