@@ -35,15 +35,15 @@ commit() {
 }
 
 unpack() {
-    tar -C /usr/include -c arpa | tar -x
-    diff -r arpa /usr/include/arpa
-    rm -r arpa
+    tar -C /usr/include -c netrom | tar -x
+    diff -r netrom /usr/include/netrom
+    rm -r netrom
 }
 
 count() { sqlite3 -bail -cmd '.timeout 100000' /mnt/files/counter 'update counter set n = n + 1'; }
 
 verify() {
-    fio --name=data --size=1M --bs=16k --rw=randwrite --direct=1 --verify=crc32c --verify_state_save=0 --randseed="$1" \
+    fio --name=data --size=1M --bs=64k --rw=randwrite --direct=1 --verify=crc32c --verify_state_save=0 --randseed="$1" \
         --disable_lat=1 --clocksource=clock_gettime >/tmp/fio.out
 }
 
@@ -67,7 +67,7 @@ work() {
     time_writes
     for job in "${jobs[@]}"; do wait "$job"; done
     touch /tmp/ended
-    eventually test -e /tmp/let-go
+    await /tmp/let-go
     # A client that has lost its lock refuses this.
     echo kept | dd oflag=sync status=none >&9
     [[ ! -d commit ]] || git -C commit fsck --strict
@@ -78,14 +78,35 @@ begin() {
     echo 0 | tee /tmp/{commit,unpack,count,verify} >/dev/null
 }
 
-# goes_on GUEST WORKER JOB...: each job finishes two more rounds, unless the worker fails.
+# goes_on JOB...: each finishes another round.  It looks seldom, since emulated processes are costly.
 goes_on() {
-    local job
-    for job in "${@:3}"; do eventually is_past "$1" "$2" "$job" $(($(on "$1" cat "/tmp/$job") + 1)); done
+    local job now
+    local -A before
+    for job; do read -r "before[$job]" <"/tmp/$job"; done
+    for job; do
+        for _ in {1..120}; do
+            read -r now <"/tmp/$job"
+            ((now == before[$job])) || continue 2
+            sleep 1
+        done
+        return 1
+    done
 }
 
-is_past() { (($(on "$1" cat "/tmp/$3") > $4)) || ! kill -0 "$2"; }
-has_ended() { on "$1" test -e /tmp/ended || ! kill -0 "$2"; }
+all_go_on() {
+    on a goes_on commit unpack count &
+    on b goes_on verify count
+    wait $!
+}
+
+# await FILE
+await() {
+    for _ in {1..120}; do
+        [[ ! -e $1 ]] || return 0
+        sleep 1
+    done
+    return 1
+}
 is_locked() { ! flock --nonblock "$1" true; }
 
 # outlives NAME NODE: it loses power, so its connections just go silent.
@@ -97,12 +118,12 @@ outlives() {
     a=$!
     on b work "$1-b" verify count &
     b=$!
-    goes_on a $a commit unpack count && goes_on b $b verify count
+    all_go_on
     ip link set "$2" down
     at "$2" stop_node KILL
-    goes_on a $a commit unpack count && goes_on b $b verify count
+    all_go_on
     for guest in a b; do on $guest touch /tmp/enough; done
-    eventually has_ended a $a && eventually has_ended b $b
+    for guest in a b; do on $guest await /tmp/ended; done
     on a is_locked "/mnt/files/$1-b/lock"
     on b is_locked "/mnt/files/$1-a/lock"
     for guest in a b; do on $guest touch /tmp/let-go; done
