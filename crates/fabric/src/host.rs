@@ -48,8 +48,8 @@ impl Replica<'_> {
             Operation::Read { offset, bytes, is_background } => {
                 let was_held = self.store.holds(self.extent.id);
                 let sectors = self.read(offset, bytes, is_background).await?;
-                // A file that was deleted meanwhile may already hold another extent's bytes.
-                let is_gone = was_held && !self.store.holds(self.extent.id);
+                // Another node may read an extent while it is dropped, and its file may hold other bytes by now.
+                let is_gone = was_held && !self.store.holds(self.extent.id) && self.extent.state() == State::Dropped;
                 return if is_gone { Err(Fault::Refused) } else { Ok((0, sectors)) };
             }
             Operation::Fence { epoch } => return Ok((Box::pin(self.fence(epoch)).await?, Bytes::new())),
