@@ -26,6 +26,8 @@ const ADDRESSES: [&str; 8] =
     ["10.9.0.50", "10.9.0.51", "10.9.0.52", "10.9.0.53", "fd09::50", "fd09::51", "fd09::52", "fd09::53"];
 const SUBNET_V6: &str = "fd09::/64";
 const PACE: Duration = Duration::from_millis(20);
+/// A second or more. A connection must be known to the other nodes before its own fails, or nobody will reset it.
+const SETTLED_ROUNDS: u64 = 50;
 const BLOCK_BYTES: usize = 4096;
 
 /// A cluster with a client on each floating address, beside those on the nodes' own.
@@ -86,7 +88,7 @@ impl Scene {
                 && nodes.iter().all(|&it| even.contains(&found[it].len()) && found[it].iter().all(|a| is_listed(it, a)))
         });
         for (client, before) in Vec::from_iter(self.clients.iter().map(|it| (it, it.rounds.load(SeqCst)))) {
-            until("the clients go on", &|| client.rounds.load(SeqCst) >= before + 2);
+            until("the clients go on", &|| client.rounds.load(SeqCst) >= before + SETTLED_ROUNDS);
         }
         let pauses = self.clients.each_ref().map(|client| client.longest_round_millis.swap(0, SeqCst));
         eprintln!("The longest pause on each floating address after {cause}: {pauses:?} ms");
