@@ -245,6 +245,9 @@ impl Open {
         let mut opened = Opened { attributes, permissions, directory, is_new };
         if attributes.kind != Kind::File {
             return Ok(opened);
+        } else if attributes.links == 0 && !self.had {
+            // Linux opens by the handle that it has cached for a name, and only this makes it look the name up again.
+            return Err(Error::Stale);
         }
         let truncates = !is_new && self.create.as_ref().is_some_and(|(_, new)| new.size_bytes == Some(0));
         let (reads, writes) = (self.sharing.access & Sharing::READ != 0, self.sharing.access & Sharing::WRITE != 0);

@@ -123,6 +123,7 @@ fn a_removed_file_is_readable_until_it_is_closed_also_after_a_crash() {
     let file = a.open_as(&file.handle, Claim::Previous(0), BOTH, 0).unwrap();
     a.complete_reclaim();
     assert_eq!((a.read(&file).unwrap(), files(&node)), (b"kept".into(), 2));
+    assert_eq!(a.open_as(&file.handle, Claim::Handle, READ, 0).err(), Some(Status::Stale));
     a.close(&file);
     wait_until(|| files(&node) == 1);
 }
