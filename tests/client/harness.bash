@@ -130,13 +130,14 @@ END
 on() {
     local address=${addresses[$1]} output
     shift
-    output=$({
+    # The answer ends with its status, since the guest's socat may keep the connection after the shell has gone.
+    output=$(LC_ALL=C sed '/guest-status [0-9]*$/q' < <({
         declare -p server network version WEFT work
         declare -f
-        echo "(strict && ${*@Q}) </dev/null; echo status \$?"
-    } | socat -t 600 - "TCP:$address:7,connect-timeout=1")
-    printf %s "${output%status *}"
-    [[ $output == *'status 0' ]]
+        echo "(strict && ${*@Q}) </dev/null; echo guest-status \$?"
+    } | socat -t 600 - "TCP:$address:7,connect-timeout=1"))
+    printf %s "${output%guest-status *}"
+    [[ $output == *'guest-status 0' ]]
 }
 
 # serve_to GUEST...: the usual start of a suite, with the share `files` at /mnt/files in each guest.
