@@ -61,11 +61,13 @@ a_full_pool_refuses_writes_restarts_deletes_and_recovers() {
 # marked_files: three files of noise, each with a text of its own in the block at 1 MiB, by which we find it on disk.
 marked_files() {
     local name
-    for name in first second both; do
-        { head -c 1025K /dev/urandom && echo "the marker of $name" && head -c 1M /dev/urandom; } >"/tmp/$name"
-        dd if="/tmp/$name" of="/mnt/mirrored/$name" bs=1M conv=fsync status=none
-    done
+    { marked 1025K first && marked 4K second && head -c 1M /dev/urandom; } >/tmp/each
+    { marked 1025K both && head -c 1M /dev/urandom; } >/tmp/both
+    for name in each both; do dd if="/tmp/$name" of="/mnt/mirrored/$name" bs=1M conv=fsync status=none; done
 }
+
+# marked BYTES NAME
+marked() { head -c "$1" /dev/urandom && echo "the marker of $2"; }
 
 # damage DISK NAME: changes a byte in each stored copy of the marker. There must be one.
 damage() {
@@ -78,8 +80,7 @@ damage() {
 
 read_damaged_files() {
     cold
-    cmp /tmp/first /mnt/mirrored/first
-    cmp /tmp/second /mnt/mirrored/second
+    cmp /tmp/each /mnt/mirrored/each
 }
 
 read_beside_a_lost_block() {
@@ -90,7 +91,8 @@ read_beside_a_lost_block() {
 
 is_intact_twice() { grep -rqa "the marker of $1" "$work/one" && grep -rqa "the marker of $1" "$work/two"; }
 
-# Either copy may be the one that is read first, so one file is damaged on each disk. At least that copy is repaired.
+# Either copy may be the one that is read first, and each extent has its own order. So of two neighbouring blocks, one is
+# damaged on each disk. At least the copy that is read is repaired.
 is_repaired() { is_intact_twice first || is_intact_twice second; }
 
 one_damaged_copy_is_repaired_and_two_give_an_io_error() {
