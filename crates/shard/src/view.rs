@@ -1,6 +1,6 @@
 //! What a closure sees of a shard while it holds the lock, and how it asks for changes.
 
-use std::ops::{ControlFlow, Deref, DerefMut};
+use std::ops::{ControlFlow, Deref, DerefMut, Range};
 
 use smallvec::SmallVec;
 
@@ -112,6 +112,16 @@ impl<'a> View<'a> {
             ControlFlow::Continue(())
         })?;
         Ok(bytes)
+    }
+
+    /// Visits the offsets of each piece of data among `count` bytes, in order. Like [`View::scan`], it holds the lock.
+    pub fn mapped(
+        &mut self,
+        from: Key,
+        count: u64,
+        mut visit: impl FnMut(Range<u64>) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        self.visit(from.span(count), |entry, _| visit(Key(entry.span.start).offset()..Key(entry.span.end).offset()))
     }
 
     /// The first of `count` bytes that is not a hole.

@@ -23,7 +23,7 @@ pub enum Kind {
 }
 
 /// A kind's code on the wire is its place here.
-const KINDS: [Kind; 8] = [
+const KINDS: [Kind; 9] = [
     Kind::Reply,
     Kind::NotServed,
     Kind::ReplyTooLarge,
@@ -32,6 +32,7 @@ const KINDS: [Kind; 8] = [
     Kind::Request(Service::Admin),
     Kind::Request(Service::Addresses),
     Kind::Request(Service::Parts),
+    Kind::Request(Service::Volumes),
 ];
 
 #[derive(Debug)]

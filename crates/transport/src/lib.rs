@@ -47,6 +47,7 @@ pub enum Service {
     Admin,
     Addresses,
     Parts,
+    Volumes,
 }
 
 /// Each has connections of its own, so that none can hold up or starve another.

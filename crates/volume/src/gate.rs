@@ -1,0 +1,80 @@
+//! What an open volume keeps in memory to decide whether a request may run.
+//!
+//! A change passes it under the shard's lock, so the order in which changes pass is their order in the journal.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use weft_coordinator::record::Record;
+use weft_shard::Transaction;
+
+use crate::Error;
+use crate::call::{Call, Fence, Grant, Round, Setback, Ticket, Writer};
+use crate::layout::Root;
+use crate::limits::TICKET_LIFETIME;
+use crate::pace::Pace;
+use crate::reservation::{Access, Reservations};
+
+#[derive(Default)]
+pub struct Gate {
+    pub size_bytes: u64,
+    pub round: Round,
+    pub writer: Writer,
+    pub reservations: Reservations,
+    pub pace: Pace,
+    /// Reads and writes through each node.
+    pub traffic: SmallVec<[(u64, u64); 2]>,
+    /// Ranges that have been read for a comparison and not changed since, each with a number of its own.
+    pub compared: Vec<(u64, Range<u64>)>,
+    pub comparisons: u64,
+}
+
+impl Gate {
+    pub fn grant(&self, now: Duration) -> Grant {
+        Grant { ticket: Ticket { round: self.round, issued: now }, writer: self.writer }
+    }
+
+    pub fn fence(&mut self, fence: Fence) {
+        self.round.number += u64::from(fence == Fence::All || fence == Fence::Round(self.round));
+    }
+
+    pub fn count(&mut self, node: u64) {
+        match self.traffic.iter_mut().find(|(counted, _)| *counted == node) {
+            Some((_, operations)) => *operations += 1,
+            None => self.traffic.push((node, 1)),
+        }
+    }
+
+    pub fn permit(&self, call: &Call, access: Access, offset: u64, bytes: u64) -> Result<Range<u64>, Error> {
+        self.reservations.permits(call.nexus.as_ref(), access).map_err(Error::Denied)?;
+        let end = offset.checked_add(bytes).filter(|&end| end <= self.size_bytes);
+        Ok(offset..end.ok_or(Error::OutOfRange)?)
+    }
+
+    pub fn require_ticket(&self, Ticket { round, issued }: Ticket, now: Duration) -> Result<(), Setback> {
+        match round == self.round && now.saturating_sub(issued) < TICKET_LIFETIME {
+            true => Ok(()),
+            false => Err(Setback::Expired(self.grant(now))),
+        }
+    }
+
+    /// The last step of a transaction that changes the range: if it succeeds, the change happens.
+    pub fn pass(
+        &mut self,
+        txn: &mut Transaction,
+        call: &Call,
+        (offset, bytes): (u64, u64),
+        now: Duration,
+    ) -> Result<Grant, Setback> {
+        let range = self.permit(call, Access::Write, offset, bytes)?;
+        self.require_ticket(call.ticket, now)?;
+        if self.writer.node != Some(call.front.node) {
+            let writer = Writer { node: Some(call.front.node), turn: self.writer.turn + 1 };
+            Root::Writer.store(txn, &writer.encode())?;
+            self.writer = writer;
+        }
+        self.compared.retain(|(_, compared)| compared.end <= range.start || range.end <= compared.start);
+        Ok(self.grant(now))
+    }
+}
