@@ -12,10 +12,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use weft_node::{
-    AddressInfo, DiskInfo, Drain, FloatingAddress, NewDisk, NodeInfo, Part, ShareChange, ShareInfo, ShareName,
+    AddressInfo, DiskInfo, Drain, FloatingAddress, LockClient, Locks, NewDisk, NodeInfo, Part, ShareChange, ShareInfo,
+    ShareName,
 };
 
-use crate::{CHANGE_TIMEOUT, Failure, Home, NewAddresses, PREFIX, READ_TIMEOUT, Status, socket};
+use crate::{CHANGE_TIMEOUT, Failure, Freed, Home, NewAddresses, PREFIX, READ_TIMEOUT, Status, socket};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -68,6 +69,14 @@ impl Client {
     /// To the node with this id, or to any.
     pub async fn move_share(&self, name: &ShareName, node: Option<String>) -> Result<ShareInfo, ClientError> {
         self.ask(Method::PUT, &format!("shares/{name}/home"), Home { node }).await
+    }
+
+    pub async fn locks(&self, share: &ShareName) -> Result<Locks, ClientError> {
+        self.ask(Method::GET, &format!("shares/{share}/locks"), ()).await
+    }
+
+    pub async fn free_locks(&self, share: &ShareName, client: LockClient) -> Result<usize, ClientError> {
+        self.ask(Method::DELETE, &format!("shares/{share}/locks/{client}"), ()).await.map(|Freed { freed }| freed)
     }
 
     pub async fn nodes(&self) -> Result<Vec<NodeInfo>, ClientError> {

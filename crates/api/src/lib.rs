@@ -54,6 +54,12 @@ struct NewAddresses {
     addresses: Vec<weft_node::FloatingAddress>,
 }
 
+/// How many locks.
+#[derive(Serialize, Deserialize)]
+struct Freed {
+    freed: usize,
+}
+
 /// The body of every answer with a status of 400 or more.
 #[derive(Serialize, Deserialize)]
 struct Failure {

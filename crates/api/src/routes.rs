@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::request::Parts;
@@ -12,10 +13,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{self, get, post, put};
 use axum::{Json, Router};
 use serde::de::DeserializeOwned;
-use weft_node::{Drain, Error, NewDisk, Node, Part, ShareChange, ShareInfo, ShareName, TOKEN_NAME};
+use weft_node::{Drain, Error, Locks, NewDisk, Node, Part, ShareChange, ShareInfo, ShareName, TOKEN_NAME};
 
 use crate::token::Token;
-use crate::{BODY_BYTES_MAX, Failure, Home, NewAddresses, PREFIX, REQUEST_TIMEOUT, Status};
+use crate::{BODY_BYTES_MAX, Failure, Freed, Home, NewAddresses, PREFIX, REQUEST_TIMEOUT, Status};
 
 type Shared = State<Arc<Node>>;
 
@@ -29,6 +30,8 @@ pub fn router(
         .route("/shares", get(list))
         .route("/shares/{name}", get(show).post(create).patch(set).delete(delete))
         .route("/shares/{name}/home", put(move_share))
+        .route("/shares/{name}/locks", get(locks))
+        .route("/shares/{name}/locks/{client}", routing::delete(free_locks))
         .route("/nodes", get(async |State(node): Shared| Json(node.nodes().await)))
         .route("/nodes/{id}/disks", post(add_disk))
         .route("/disks", get(async |State(node): Shared| Json(node.disks().await)))
@@ -84,6 +87,18 @@ async fn delete(State(node): Shared, Name(name): Name) -> Result<StatusCode, Ref
 async fn move_share(State(node): Shared, Name(name): Name, request: Request) -> Result<Json<ShareInfo>, Refusal> {
     let Home { node: home } = body(request, "a node's id").await?;
     Ok(Json(node.move_share(name, home).await?))
+}
+
+async fn locks(State(node): Shared, Name(name): Name) -> Result<Json<Locks>, Refusal> {
+    Ok(Json(node.locks(name).await?))
+}
+
+async fn free_locks(
+    State(node): Shared,
+    path: Result<Path<(String, String)>, PathRejection>,
+) -> Result<Json<Freed>, Refusal> {
+    let (name, client) = path.map(|Path(both)| both).unwrap_or_default();
+    Ok(Json(Freed { freed: node.free_locks(name.try_into()?, client.parse()?).await? }))
 }
 
 async fn add_disk(State(node): Shared, Id(id): Id, request: Request) -> Result<Response, Refusal> {

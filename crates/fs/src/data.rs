@@ -90,12 +90,7 @@ impl Fs {
         };
         let replay = |view: &mut View, count| Ok(Written { count: count as u32, file: Change::current(view, inode)? });
         let answer = if stability == Stability::Stable { Answer::WhenDurable } else { Answer::AtOnce };
-        loop {
-            match self.change(request, (Intent::Add { bytes: count }, answer), apply, replay).await {
-                Err(Error::Busy) => self.counting.finished().await,
-                written => return written,
-            }
-        }
+        self.counting.when_idle(|| self.change(request, (Intent::Add { bytes: count }, answer), apply, replay)).await
     }
 
     /// Makes every write that has been answered durable, unless [`Fs::verifier`] has changed since.

@@ -51,6 +51,11 @@ impl Handle {
         }
     }
 
+    /// Whether a rename, a link or a copy can join the two.
+    pub fn is_in_file_system_of(self, other: Self) -> bool {
+        Self { inode: other.inode, ..self } == other
+    }
+
     /// The id of the whole share.
     pub fn whole(&self) -> u64 {
         if self.top == 0 { self.share } else { top_of(self.share) }

@@ -39,7 +39,9 @@ pub use distributed::{Courier, Family, Load, member_of, members, top_of};
 pub use error::Error;
 pub use fs::{Fs, Usage};
 pub use handle::Handle;
-pub use holds::{Conflict, Holder, Lock, News, Open, Range, Sharing, Tenure};
+pub use holds::{
+    Conflict, Holder, Holders, Identity, ListedLock, Lock, LockKind, Locker, News, Open, Range, Sharing, Tenure,
+};
 pub use limits::*;
 pub use listing::{Listed, Listing, Page};
 pub use names::{CreateMode, Created, Found, Special};

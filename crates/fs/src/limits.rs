@@ -60,8 +60,10 @@ pub const HOLDS_MAX: usize = 1 << 20;
 pub const HOLDER_HOLDS_MAX: usize = 1 << 17;
 /// On one file. Each request for a lock or an open compares with all of them.
 pub const FILE_HOLDS_MAX: usize = 1 << 15;
-/// Of what a refused client learns of a lock's owner. Linux's names are shorter.
+/// Of what a refused client learns of a lock's owner, and of a client's name. Linux's names are shorter.
 pub const LOCK_LABEL_BYTES_MAX: usize = 128;
+/// That one file system lists for an administrator, unless more clients than this have locks. Its other work waits.
+pub const LOCKS_LISTED_MAX: usize = 4000;
 /// How long a client whose lease is over keeps what is in nobody's way. It outlasts a reboot of its node.
 pub const COURTESY: Duration = Duration::from_secs(900);
 /// How long a request waits for delegations to come back before its client is told to try again. Linux takes milliseconds.

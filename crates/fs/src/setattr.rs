@@ -46,8 +46,14 @@ impl Counting {
         if self.inode.load(Ordering::Relaxed) == inode { Err(Error::Busy) } else { Ok(()) }
     }
 
-    pub async fn finished(&self) {
-        drop(self.turn.lock().await);
+    /// Tries again for as long as [`Counting::require_idle`] refuses the change.
+    pub async fn when_idle<T, F: Future<Output = Result<T>>>(&self, change: impl Fn() -> F) -> Result<T> {
+        loop {
+            match change().await {
+                Err(Error::Busy) => drop(self.turn.lock().await),
+                outcome => return outcome,
+            }
+        }
     }
 }
 

@@ -199,11 +199,6 @@ impl Shares {
         self.by_id.write().insert(id, Presence::Announced(Known { id, name, settings }));
     }
 
-    /// [`Shares::announce`] with the default settings.
-    pub fn expect(&self, id: u64, name: String) {
-        self.announce(id, name, Settings::default());
-    }
-
     /// For a share that no longer exists.
     pub fn remove(&self, id: u64) -> Option<Arc<Share>> {
         self.by_id.write().remove(&id)?.open()

@@ -79,13 +79,8 @@ impl Fs {
             after.store(txn)?;
             Ok((0, after.since(&before)))
         };
-        loop {
-            let replay = |view: &mut View, _| Change::current(view, inode);
-            match self.change(request, (intent, Answer::WhenDurable), apply, replay).await {
-                Err(Error::Busy) => self.counting.finished().await,
-                allocated => return allocated,
-            }
-        }
+        let replay = |view: &mut View, _| Change::current(view, inode);
+        self.counting.when_idle(|| self.change(request, (intent, Answer::WhenDurable), apply, replay)).await
     }
 
     /// Makes the range a hole, all at once. The size stays.

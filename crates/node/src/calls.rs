@@ -13,7 +13,7 @@ use crate::affected::Affected;
 use crate::catalogue::Slot;
 use crate::limits::{DISK_ADDITION_PATIENCE, REPORT_PATIENCE, SHARE_TIMEOUT};
 use crate::share::Stage;
-use crate::{DiskOption, Error, Node};
+use crate::{DiskOption, Error, Node, addressed};
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -35,14 +35,7 @@ enum Reply {
     Failed(Error),
 }
 
-/// The address may have passed to another node.
-#[derive(Serialize, Deserialize)]
-struct Call {
-    to: NodeId,
-    request: Request,
-}
-
-impl Record for Call {
+impl Record for Request {
     const NAME: &'static str = "admin request";
     const VERSION: u8 = 1;
 }
@@ -75,11 +68,7 @@ pub type Reports = BTreeMap<NodeId, Report>;
 impl Handler for Node {
     fn handle(self: Arc<Self>, request: Message) -> LocalBoxFuture<'static, Message> {
         Box::pin(self.run(async move |node| {
-            let reply = match Call::decode(&request.head) {
-                Ok(Call { to, request }) if to == node.fabric().node() => node.answer(request).await,
-                Ok(_) => Err(Error::Failed("another node has taken its address".into())),
-                Err(error) => Err(error.into()),
-            };
+            let reply = async { node.answer(addressed::request(&request, node.fabric().node())?).await }.await;
             Message { head: reply.unwrap_or_else(Reply::Failed).encode().into(), body: Vec::new() }
         }))
     }
@@ -108,7 +97,7 @@ impl Node {
         let failed = |fault: String| Error::Failed(format!("node {} {fault}", self.name_of(to).unwrap_or_default()));
         let address = self.fabric().address_of(to).ok_or_else(|| failed("is down; start it first".into()))?;
         let patience = if matches!(request, Request::Report(_)) { REPORT_PATIENCE } else { DISK_ADDITION_PATIENCE };
-        let message = Message { head: Call { to, request }.encode().into(), body: Vec::new() };
+        let message = addressed::message(to, request);
         let reply =
             tokio::time::timeout(patience, cluster.peers.call(address, Service::Admin, Lane::Forwarded, message));
         let reply = reply.await.map_err(|_| failed("did not answer in time; see weft status".into()))?;

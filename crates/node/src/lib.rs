@@ -2,6 +2,7 @@
 //!
 //! The engine's background work and all administration run on the first core. Connections go to every core.
 
+mod addressed;
 mod affected;
 mod calls;
 mod catalogue;
@@ -18,6 +19,7 @@ mod floating;
 mod inventory;
 mod limits;
 mod listen;
+mod locks;
 mod membership;
 mod migrate;
 mod mounting;
@@ -42,6 +44,7 @@ pub use floating::{AddressInfo, FloatingAddress};
 pub use inventory::{DiskCondition, DiskInfo, NodeInfo, NodeState, word};
 pub use limits::{default_memory_bytes, parse_size};
 pub use listen::{Port, Sockets, accept};
+pub use locks::{LockClient, LockInfo, Locks};
 pub use migrate::migrate;
 pub use mounting::{Invitation, NfsAccess, NfsMount, reachable};
 pub use node::{Node, Options};

@@ -20,10 +20,7 @@ impl Node {
 
     pub async fn share(self: &Arc<Self>, name: ShareName) -> Result<ShareInfo, Error> {
         self.run(async move |node| {
-            // So that one made through another node a moment ago is found. Without etcd, what is known must do.
-            if node.catalogue.find(&name).is_err() && node.fabric().has_lease() {
-                let _ = node.fabric().catch_up().await;
-            }
+            node.find_share(&name).await?;
             node.named_info(&name).await
         })
         .await
@@ -68,6 +65,14 @@ impl Node {
 
     pub async fn delete_share(self: &Arc<Self>, name: ShareName) -> Result<(), Error> {
         self.run(async move |node| node.catalogue.delete(&name).await).await
+    }
+
+    /// Also one that was made through another node a moment ago. Without etcd, what is known must do.
+    pub(crate) async fn find_share(&self, name: &ShareName) -> Result<ShareRecord, Error> {
+        if self.catalogue.find(name).is_err() && self.fabric().has_lease() {
+            let _ = self.fabric().catch_up().await;
+        }
+        Ok(self.catalogue.find(name)?.record)
     }
 
     pub(crate) fn share_records(&self) -> Vec<ShareRecord> {

@@ -12,6 +12,7 @@ use weft_node::{DiskOption, IoMode, Port, default_memory_bytes, parse_size};
 use crate::address::AddressCommand;
 use crate::cluster::Migrate;
 use crate::cluster_arguments::{Member, duration};
+use crate::lock::LockCommand;
 use crate::pool_arguments::{DiskCommand, NodeCommand, Playground};
 use crate::recover::Recover;
 use crate::share_arguments::ShareCommand;
@@ -56,6 +57,9 @@ pub enum Command {
     /// Add, list and remove floating addresses, which move to a live node when theirs fails
     #[command(subcommand)]
     Address(AddressCommand),
+    /// List the locks in a share, and free those of a dead client
+    #[command(subcommand)]
+    Lock(LockCommand),
     /// Read and verify all stored data now, and mend bad copies; exit 0 only if all has a good one
     Scrub {
         /// Start it, and return

@@ -7,6 +7,7 @@ mod cluster;
 mod cluster_arguments;
 mod distribution_text;
 mod leaving;
+mod lock;
 mod playground;
 mod pool;
 mod pool_arguments;
@@ -55,6 +56,7 @@ fn run(Arguments { data, command, .. }: Arguments) -> Result<()> {
         Command::Node(command) => block_on(pool::node(&data?, command))?,
         Command::Disk(command) => block_on(pool::disk(&data?, command))?,
         Command::Address(command) => block_on(address::run(&data?, command))?,
+        Command::Lock(command) => block_on(lock::run(&data?, command))?,
         Command::Scrub { no_wait } => block_on(pool::scrub(&data?, no_wait))?,
         Command::Playground(playground) => block_on(playground::run(playground.nodes))?,
         Command::Check { storage, format } => block_on(check::run(&data?, storage, format))?,

@@ -5,6 +5,7 @@
 //! those again there is a grace period, in which no unlinked file is freed and nothing that an open could conflict
 //! with is granted.
 
+mod census;
 mod locks;
 mod opens;
 mod table;
@@ -22,6 +23,8 @@ use weft_shard::{Answer, Intent, Transaction, View};
 
 use crate::Fs;
 use crate::error::{Error, Result};
+use crate::limits::LOCK_LABEL_BYTES_MAX;
+pub use census::{Holders, Identity, ListedLock, LockKind, Locker};
 pub use locks::{Conflict, Lock, Range};
 pub use opens::{Open, Sharing};
 use table::{Edit, Table, What};
@@ -71,15 +74,17 @@ pub(crate) struct Holds {
 
 impl Fs {
     /// Makes `holder` known in its term. One that `resumes` must be known already, so that it has lost nothing.
-    pub async fn enter(self: &Arc<Self>, holder: Holder, tenure: Tenure, resumes: bool) -> Result<()> {
+    pub async fn enter(self: &Arc<Self>, holder: Holder, who: &Identity, tenure: Tenure, resumes: bool) -> Result<()> {
         let now = self.uptime();
         if self.holds.table.lock().has_entered(holder, tenure, now) {
             return Ok(());
         }
+        let name = who.name.iter().take(LOCK_LABEL_BYTES_MAX).copied().collect();
+        let record = Record { holder, tenure, identity: Identity { name, ..*who } };
         // Files must be readable while writes have to wait. The holder is then journalled with its first lock.
-        let in_memory = |_: &mut View| self.holds.table.lock().enter(None, holder, tenure, resumes, now);
+        let in_memory = |_: &mut View| self.holds.table.lock().enter(None, &record, resumes, now);
         if self.shard().is_writable() || !self.view(in_memory).await? {
-            self.edit_holds(|table, txn| table.enter(Some(txn), holder, tenure, resumes, now)).await?;
+            self.edit_holds(|table, txn| table.enter(Some(txn), &record, resumes, now)).await?;
         }
         self.tend_holds();
         Ok(())

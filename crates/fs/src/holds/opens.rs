@@ -1,9 +1,11 @@
 //! Opens with their share reservations, and read delegations.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::Holder;
-use super::table::{Edit, Table, What};
+use super::table::{Edit, Hold, Table, What};
 use crate::Fs;
 use crate::error::{Error, Result};
 use crate::inode::Inode;
@@ -137,6 +139,28 @@ impl Fs {
         .await
     }
 
+    /// Ends the recalled delegations of a holder's earlier terms. Says whether it has more of those terms.
+    ///
+    /// Its present term began `age` ago. If it has been heard in another since, that may be the newer, and nothing ends.
+    pub async fn forfeit_delegations(&self, holder: Holder, age: Duration) -> Result<bool> {
+        let began = self.uptime().saturating_sub(age);
+        let plan = |table: &Table| {
+            let tenant = table.tenants.get(&holder.id).filter(|it| it.record.holder == holder || it.heard <= began)?;
+            let is_old = |hold: &Hold| hold.what == What::Delegation && hold.term != holder.term;
+            let old = table.of_holder(holder.id).filter(|(_, hold)| is_old(hold)).map(|(place, _)| place);
+            let (remove, left): (_, Vec<_>) = old.partition(|(inode, _)| tenant.recalls.contains_key(inode));
+            Some((tenant.record.holder, Edit { remove, ..Edit::default() }, !left.is_empty()))
+        };
+        let Some((_, edit, are_left)) = self.view(|_| Ok(plan(&self.holds.table.lock()))).await? else {
+            return Ok(false);
+        };
+        if !edit.remove.is_empty() {
+            self.edit_holds(|table, txn| plan(table).map_or(Ok(()), |(of, edit, _)| table.apply(txn, of, edit)))
+                .await?;
+        }
+        Ok(are_left)
+    }
+
     /// Promises to recall before the file changes, unless it is likely to change soon. Says whether it did.
     pub async fn delegate(&self, holder: Holder, inode: u64) -> Result<bool> {
         let now = self.uptime();
@@ -174,7 +198,7 @@ impl Table {
         if clashes { Err(Error::Reserved) } else { Ok(()) }
     }
 
-    fn may_delegate(&mut self, inode: u64, now: std::time::Duration) -> bool {
+    fn may_delegate(&mut self, inode: u64, now: Duration) -> bool {
         let is_quiet = self.of_file(inode).all(|(_, hold)| match &hold.what {
             What::Open { sharing, .. } => sharing.access & Sharing::WRITE == 0,
             What::Lock(lock) => !lock.is_exclusive,

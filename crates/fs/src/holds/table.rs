@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use weft_shard::Transaction;
 
-use super::{Holder, Lock, News, Sharing, Tenure};
+use super::{Holder, Identity, Lock, News, Sharing, Tenure};
 use crate::error::{Error, Result};
 use crate::layout::{self, OFFSET_END, Space};
 use crate::limits::{CONTENTION_MEMORY, FILE_HOLDS_MAX, HOLDER_HOLDS_MAX, HOLDERS_MAX, HOLDS_MAX, RECALLS_AT_ONCE};
@@ -16,10 +16,11 @@ use crate::limits::{CONTENTION_MEMORY, FILE_HOLDS_MAX, HOLDER_HOLDS_MAX, HOLDERS
 /// Files that are remembered as recently recalled, each in the place that its number picks.
 const CONTENDED_FILES: u64 = 256;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub holder: Holder,
     pub tenure: Tenure,
+    pub identity: Identity,
 }
 
 pub struct Tenant {
@@ -125,11 +126,11 @@ impl Table {
     pub fn enter(
         &mut self,
         txn: Option<&mut Transaction>,
-        holder: Holder,
-        tenure: Tenure,
+        record: &Record,
         resumes: bool,
         now: Duration,
     ) -> Result<bool> {
+        let &Record { holder, tenure, .. } = record;
         let known = self.tenants.get(&holder.id);
         let kept = known.filter(|tenant| tenant.record.tenure.boot == tenure.boot).map(|tenant| tenant.serial);
         if resumes && kept.is_none() {
@@ -137,17 +138,16 @@ impl Table {
         } else if known.is_none() && self.tenants.len() >= HOLDERS_MAX {
             return Err(Error::TooManyHolds);
         }
-        let (record, serial) = (Record { holder, tenure }, kept.unwrap_or(self.last_serial + 1));
-        let is_stored = txn.is_some();
+        let (serial, is_stored) = (kept.unwrap_or(self.last_serial + 1), txn.is_some());
         if let Some(txn) = txn {
-            layout::put(txn, Space::Holds.key(0, serial), &record)?;
+            layout::put(txn, Space::Holds.key(0, serial), record)?;
             if kept.is_none() {
                 self.evict(txn, holder.id);
             }
         } else if known.is_some() && kept.is_none() {
             return Ok(false);
         }
-        self.restore_tenant(serial, record, kept.is_none(), now);
+        self.restore_tenant(serial, record.clone(), kept.is_none(), now);
         self.tenant(holder)?.is_stored = is_stored;
         Ok(true)
     }
@@ -158,7 +158,7 @@ impl Table {
         let is_settled = is_new || record.tenure.lease.is_none();
         let tenant =
             Tenant { record, serial, is_stored: true, heard: now, is_settled, recalls, recall_serial: 0, holds };
-        self.tenants.insert(record.holder.id, tenant);
+        self.tenants.insert(tenant.record.holder.id, tenant);
         self.last_serial = self.last_serial.max(serial);
         self.may_be_in_grace |= !is_settled;
     }

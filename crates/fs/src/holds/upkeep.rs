@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use weft_shard::{Transaction, View};
 
+use super::Holder;
 use super::table::{Edit, Record, Table, Tenant, What};
 use crate::error::Result;
 use crate::inode::Inode;
@@ -142,7 +143,7 @@ impl Tenant {
 
 impl Table {
     /// A holder that has ignored a recall for as long as its lease lasts, and those delegations.
-    fn next_revocation(&self, now: Duration) -> Option<(Record, Edit)> {
+    fn next_revocation(&self, now: Duration) -> Option<(Holder, Edit)> {
         self.tenants.values().find_map(|tenant| {
             let lease = tenant.record.tenure.lease?;
             let ignored = tenant.recalls.iter().filter(|(_, since)| now > **since + lease);
@@ -151,13 +152,13 @@ impl Table {
                 .filter(|(_, hold)| hold.holder == tenant.record.holder.id && hold.what == What::Delegation)
                 .map(|(place, _)| place)
                 .collect();
-            (!remove.is_empty()).then(|| (tenant.record, Edit { remove, ..Edit::default() }))
+            (!remove.is_empty()).then(|| (tenant.record.holder, Edit { remove, ..Edit::default() }))
         })
     }
 
     fn revoke(&mut self, txn: &mut Transaction, now: Duration) -> Result<()> {
-        while let Some((record, edit)) = self.next_revocation(now) {
-            self.apply(txn, record.holder, edit)?;
+        while let Some((holder, edit)) = self.next_revocation(now) {
+            self.apply(txn, holder, edit)?;
         }
         Ok(())
     }

@@ -13,11 +13,11 @@ pub async fn get(target: &Target<'_>, _: &GetAttr) -> Outcome<Attributes> {
 
 pub async fn set(target: &Target<'_>, call: &SetAttr) -> Outcome<Wcc> {
     let (new, guard) = (new_attributes(&call.attributes)?, call.guard_ctime.map(Into::into));
-    Ok(target.wcc(&target.share.fs.setattr(&target.caller, target.request(), target.inode, &new, guard).await?))
+    Ok(target.wcc(&target.share.fs.setattr(&target.caller, target.request(), target.handle.inode, &new, guard).await?))
 }
 
 pub async fn access(target: &Target<'_>, call: &Access) -> Outcome<AccessOk> {
-    let (attributes, may) = target.share.fs.access(&target.caller, target.inode).await?;
+    let (attributes, may) = target.share.fs.access(&target.caller, target.handle.inode).await?;
     let access = call.access & granted(attributes.kind, may);
     Ok(AccessOk { attributes: Some(target.attributes(&attributes)), access })
 }

@@ -11,7 +11,7 @@ use crate::wire::rpc::Procedure;
 
 pub async fn read(target: &Target<'_>, call: &Read) -> Outcome<ReadOk> {
     let count = call.count.min(TRANSFER_BYTES_MAX as u32);
-    let read = target.share.fs.read(&target.caller, target.inode, call.offset, count).await?;
+    let read = target.share.fs.read(&target.caller, target.handle.inode, call.offset, count).await?;
     let attributes = Some(target.attributes(&read.attributes));
     Ok(ReadOk { attributes, count: read.count, eof: read.end, data: read.chunks.into_iter().collect() })
 }
@@ -40,18 +40,18 @@ pub async fn write(target: &Target<'_>, call: &Write) -> Outcome<WriteOk> {
         Stability::DataSync | Stability::FileSync => (fs::Stability::Stable, Stability::FileSync),
     };
     let fs = &target.share.fs;
-    let written = fs.write(&target.caller, target.request(), target.inode, call.offset, data, stability).await?;
+    let written = fs.write(&target.caller, target.request(), target.handle.inode, call.offset, data, stability).await?;
     let verifier = fs.verifier().to_be_bytes();
     Ok(WriteOk { wcc: target.wcc(&written.file), count: written.count, committed, verifier })
 }
 
 /// Commits the whole share, whatever the range: it has one journal.
 pub async fn commit(target: &Target<'_>, _: &Commit) -> Outcome<CommitOk> {
-    let after = Some(target.attributes(&target.share.fs.commit(target.inode).await?));
+    let after = Some(target.attributes(&target.share.fs.commit(target.handle.inode).await?));
     Ok(CommitOk { wcc: Wcc { before: None, after }, verifier: target.share.fs.verifier().to_be_bytes() })
 }
 
 pub async fn read_link(target: &Target<'_>, _: &ReadLink) -> Outcome<ReadLinkOk> {
-    let (attributes, path) = target.share.fs.readlink(target.inode).await?;
+    let (attributes, path) = target.share.fs.readlink(target.handle.inode).await?;
     Ok(ReadLinkOk { attributes: Some(target.attributes(&attributes)), target: path.into() })
 }

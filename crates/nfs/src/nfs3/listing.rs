@@ -51,7 +51,7 @@ async fn list(target: &Target<'_>, cookie: u64, count: u32, attributes: bool) ->
     let bytes_max = LISTING_BYTES_MAX.min(count as usize).checked_sub(FRAME_BYTES).ok_or(Status::TooSmall)?;
     let bytes_per_entry = if attributes { ENTRY_PLUS_BYTES } else { ENTRY_BYTES };
     let page = Page { cookie, bytes_max, bytes_per_entry, attributes };
-    let listing = target.share.fs.readdir(&target.caller, target.inode, page).await?;
+    let listing = target.share.fs.readdir(&target.caller, target.handle.inode, page).await?;
     if listing.entries.is_empty() && !listing.end { Err(Status::TooSmall.into()) } else { Ok(listing) }
 }
 

@@ -36,7 +36,6 @@ struct Target<'a> {
     exchange: &'a Exchange<'a>,
     share: Arc<Share>,
     handle: weft_fs::Handle,
-    inode: u64,
     caller: Caller,
 }
 
@@ -173,7 +172,7 @@ impl Nfs3 {
         let share = self.reach.shares.by_handle(&handle)?;
         let mut caller = reach::caller(&exchange.call.credentials);
         share.admit(exchange.link.peer, &mut caller).map_err(|_| Status::Access)?;
-        Ok(Target { exchange, share, handle, inode: handle.inode, caller })
+        Ok(Target { exchange, share, handle, caller })
     }
 }
 
@@ -193,14 +192,10 @@ impl Target<'_> {
     /// The inode that a second handle names, which must be in the same file system.
     fn sibling(&self, handle: &Handle) -> Outcome<u64> {
         let handle = weft_fs::Handle::decode(handle).ok_or(Status::BadHandle)?;
-        if handle == (weft_fs::Handle { inode: handle.inode, ..self.handle }) {
-            Ok(handle.inode)
-        } else {
-            Err(Status::XDev.into())
-        }
+        if handle.is_in_file_system_of(self.handle) { Ok(handle.inode) } else { Err(Status::XDev.into()) }
     }
 
     async fn current(&self) -> Outcome<Attributes> {
-        Ok(self.attributes(&self.share.fs.getattr(self.inode).await?))
+        Ok(self.attributes(&self.share.fs.getattr(self.handle.inode).await?))
     }
 }

@@ -7,7 +7,7 @@ use super::{Outcome, Target};
 use crate::wire::nfs3::*;
 
 pub async fn lookup(target: &Target<'_>, call: &Lookup) -> Outcome<LookupOk> {
-    let found = target.share.fs.lookup(&target.caller, target.inode, &call.place.name).await?;
+    let found = target.share.fs.lookup(&target.caller, target.handle.inode, &call.place.name).await?;
     Ok(LookupOk {
         object: handle(target.handle.to(found.attributes.inode)),
         attributes: Some(target.attributes(&found.attributes)),
@@ -21,18 +21,21 @@ pub async fn create(target: &Target<'_>, Create { place, how }: &Create) -> Outc
         CreateHow::Guarded(new) => (CreateMode::Guarded, new_attributes(new)?),
         CreateHow::Exclusive(verifier) => (CreateMode::Exclusive(*verifier), fs::NewAttributes::default()),
     };
-    let Target { share, caller, inode, .. } = target;
-    Ok(created(target, share.fs.create(caller, target.request(), *inode, &place.name, mode, &new).await?))
+    let Target { share, caller, handle, .. } = target;
+    Ok(created(target, share.fs.create(caller, target.request(), handle.inode, &place.name, mode, &new).await?))
 }
 
 pub async fn make_directory(target: &Target<'_>, call: &MkDir) -> Outcome<CreateOk> {
-    let (Target { share, caller, inode, .. }, new) = (target, new_attributes(&call.attributes)?);
-    Ok(created(target, share.fs.mkdir(caller, target.request(), *inode, &call.place.name, &new).await?))
+    let (Target { share, caller, handle, .. }, new) = (target, new_attributes(&call.attributes)?);
+    Ok(created(target, share.fs.mkdir(caller, target.request(), handle.inode, &call.place.name, &new).await?))
 }
 
 pub async fn make_symlink(target: &Target<'_>, call: &Symlink) -> Outcome<CreateOk> {
-    let (Target { share, caller, inode, .. }, new) = (target, new_attributes(&call.attributes)?);
-    Ok(created(target, share.fs.symlink(caller, target.request(), *inode, &call.place.name, &call.target, &new).await?))
+    let (Target { share, caller, handle, .. }, new) = (target, new_attributes(&call.attributes)?);
+    Ok(created(
+        target,
+        share.fs.symlink(caller, target.request(), handle.inode, &call.place.name, &call.target, &new).await?,
+    ))
 }
 
 pub async fn make_node(target: &Target<'_>, MkNod { place, node }: &MkNod) -> Outcome<CreateOk> {
@@ -44,26 +47,26 @@ pub async fn make_node(target: &Target<'_>, MkNod { place, node }: &MkNod) -> Ou
         Node::Fifo(new) => (Special::Fifo, new),
         Node::Regular | Node::Directory | Node::Symlink => return Err(Status::BadType.into()),
     };
-    let (Target { share, caller, inode, .. }, new) = (target, new_attributes(new)?);
-    Ok(created(target, share.fs.mknod(caller, target.request(), *inode, &place.name, special, &new).await?))
+    let (Target { share, caller, handle, .. }, new) = (target, new_attributes(new)?);
+    Ok(created(target, share.fs.mknod(caller, target.request(), handle.inode, &place.name, special, &new).await?))
 }
 
 pub async fn link(target: &Target<'_>, Link { place, .. }: &Link) -> Outcome<LinkOk> {
-    let (Target { share, caller, inode, .. }, directory) = (target, target.sibling(&place.directory)?);
-    let linked = created(target, share.fs.link(caller, target.request(), *inode, directory, &place.name).await?);
+    let (Target { share, caller, handle, .. }, directory) = (target, target.sibling(&place.directory)?);
+    let linked = created(target, share.fs.link(caller, target.request(), handle.inode, directory, &place.name).await?);
     Ok(LinkOk { attributes: linked.attributes, directory: linked.directory })
 }
 
 pub async fn remove(target: &Target<'_>, Remove { place }: &Remove) -> Outcome<Wcc> {
-    Ok(target.wcc(&target.share.fs.remove(&target.caller, target.request(), target.inode, &place.name).await?))
+    Ok(target.wcc(&target.share.fs.remove(&target.caller, target.request(), target.handle.inode, &place.name).await?))
 }
 
 pub async fn remove_directory(target: &Target<'_>, RmDir { place }: &RmDir) -> Outcome<Wcc> {
-    Ok(target.wcc(&target.share.fs.rmdir(&target.caller, target.request(), target.inode, &place.name).await?))
+    Ok(target.wcc(&target.share.fs.rmdir(&target.caller, target.request(), target.handle.inode, &place.name).await?))
 }
 
 pub async fn rename(target: &Target<'_>, Rename { from, to }: &Rename) -> Outcome<RenameOk> {
-    let (from, to) = ((target.inode, &from.name[..]), (target.sibling(&to.directory)?, &to.name[..]));
+    let (from, to) = ((target.handle.inode, &from.name[..]), (target.sibling(&to.directory)?, &to.name[..]));
     let (from, to) = target.share.fs.rename(&target.caller, target.request(), from, to).await?;
     Ok(RenameOk { from: target.wcc(&from), to: target.wcc(&to) })
 }

@@ -107,7 +107,11 @@ impl Compound<'_> {
             let is_new = inner.standing == Standing::Unconfirmed;
             drop(inner);
             client.hear();
-            if is_new { registry.confirm(&client) } else { None }
+            if !is_new {
+                return Ok(());
+            }
+            self.nfs.watch_reclaim(client.clone());
+            registry.confirm(&client)
         };
         self.nfs.dismiss(replaced.as_deref()).await;
         Ok(())

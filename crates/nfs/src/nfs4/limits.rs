@@ -44,3 +44,5 @@ pub const ASSERTED_AT_ONCE: usize = 4096;
 pub const OWNERS_ASKED_AT_ONCE: usize = 16;
 /// How long a client may say that it does not know a recalled delegation before it is believed.
 pub const REFUSAL_PATIENCE: Duration = Duration::from_secs(3);
+/// A 4.0 client that has reclaimed nothing for this part of a lease has paused: 5 s, which outlasts a failover.
+pub const RECLAIM_PAUSES_PER_LEASE: u32 = 12;

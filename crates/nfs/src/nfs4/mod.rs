@@ -17,6 +17,7 @@ mod listing;
 mod locks;
 mod names;
 mod opens;
+mod reclaim;
 mod referrals;
 mod results;
 mod sequenced;

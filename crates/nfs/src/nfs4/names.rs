@@ -133,7 +133,7 @@ impl Compound<'_> {
     pub fn pair(&self) -> Outcome<(Handle, u64)> {
         let saved = self.saved.ok_or(Status::NoFileHandle)?.handle;
         let current = self.shared(Status::RoFs)?;
-        require(Handle { inode: current.inode, ..saved } == current, Status::XDev)?;
+        require(saved.is_in_file_system_of(current), Status::XDev)?;
         Ok((current, saved.inode))
     }
 

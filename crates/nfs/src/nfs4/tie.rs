@@ -7,17 +7,16 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
-use weft_fs::{Error, Handle, News, Open, ROOT};
+use weft_fs::{Error, Handle, Identity, News, Open, ROOT};
 
 use super::Nfs4;
 use super::clients::{Client, Standing};
 
 use super::fault::Outcome;
-use super::limits::{ASSERTED_AT_ONCE, OWNERS_ASKED_AT_ONCE, REFUSAL_PATIENCE, TICK};
+use super::limits::{ASSERTED_AT_ONCE, REFUSAL_PATIENCE, TICK};
 use super::state::{DELEGATE, Kind, State};
 use crate::reach::{Step, Visitor, steps};
 use crate::wire::nfs4::{Stateid, Status};
@@ -78,7 +77,8 @@ impl Nfs4 {
             return Ok(tie.clone());
         }
         let (root, heard) = (Handle { inode: ROOT, ..file }, client.heard());
-        let enter = steps::Enter { holder: client.holder, tenure: client.tenure(), resumes };
+        let who = Identity { address: client.who.peer.ip(), name: client.who.name.to_vec() };
+        let enter = steps::Enter { holder: client.holder, who, tenure: client.tenure(), resumes };
         match Box::pin(self.reach.run(visitor, root, &enter)).await {
             // After `NO_GRACE` Linux would give up what it has in other shares too.
             Err(Error::Expired) => return Err(Status::ReclaimBad.into()),
@@ -92,28 +92,6 @@ impl Nfs4 {
             tie
         };
         Ok(inner.ties.entry(file.share).or_insert_with(start).clone())
-    }
-
-    /// Says whether that is news. Every owner that knows the client is told, also where it has reclaimed nothing:
-    /// there its old delegations and locks would otherwise stand for a whole lease.
-    pub(super) fn end_reclaim(self: &Arc<Self>, client: &Arc<Client>) -> bool {
-        let mut inner = client.inner.lock();
-        if std::mem::replace(&mut inner.has_reclaimed, true) {
-            return false;
-        }
-        inner.ties.values().for_each(|tie| tie.wake.notify_one());
-        let (nfs, client) = (self.clone(), client.clone());
-        tokio::task::spawn_local(async move {
-            let mut shares = nfs.reach.shares.list_with_parts();
-            shares.retain(|share| share.settings.allows(client.who.peer.ip()));
-            let tell = async |root| {
-                if nfs.reach.run(&Visitor::NODE, root, &steps::Knows { holder: client.holder.id }).await == Ok(true) {
-                    let _ = nfs.tie(&Visitor::NODE, &client, root, false).await;
-                }
-            };
-            stream::iter(shares).for_each_concurrent(OWNERS_ASKED_AT_ONCE, |share| tell(share.root())).await;
-        });
-        true
     }
 }
 

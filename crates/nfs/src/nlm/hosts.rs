@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use weft_fs::{Error, Handle, Sharing, Tenure};
+use weft_fs::{Error, Handle, Holder, Identity, Sharing, Tenure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::client::Client;
@@ -17,8 +17,9 @@ use crate::wire::nlm::{Object, Reservation, Status};
 pub const LOCKS: &str = "nlm";
 const RESERVATIONS: &str = "nlm-share";
 
-pub fn tenure(state: u32) -> Tenure {
-    Tenure { boot: state.into(), lease: None }
+pub fn entry(client: &Client, host: &Object, holder: Holder, state: u32) -> steps::Enter {
+    let who = Identity { address: client.peer.ip(), name: host.0.to_vec() };
+    steps::Enter { holder, who, tenure: Tenure { boot: state.into(), lease: None }, resumes: false }
 }
 
 impl Nlm {
@@ -31,8 +32,7 @@ impl Nlm {
         state: u32,
     ) -> Result<(), Error> {
         self.require_some_right(client, file).await?;
-        let step = steps::Enter { holder, tenure: tenure(state), resumes: false };
-        self.reach.run(&client.visitor(), file, &step).await?;
+        self.reach.run(&client.visitor(), file, &entry(client, host, holder, state)).await?;
         let mut states = self.states.lock();
         if states.get(holder.id).is_some_and(|old| old != state) {
             let (locks, client, host) = (self.clone(), client.clone(), waiting::detach(host));
@@ -75,7 +75,7 @@ impl Nlm {
             };
         }
         self.require_some_right(client, file).await?;
-        self.reach.run(&visitor, file, &steps::Enter { holder, tenure: tenure(0), resumes: false }).await?;
+        self.reach.run(&visitor, file, &entry(client, &wanted.host, holder, 0)).await?;
         let sharing = Sharing { access: wanted.access as u8, deny: wanted.deny as u8 };
         let step = steps::Open { holder, ticket, sharing, had: false, name: None, create: None };
         self.reach.run(&visitor, file, &step).await.map(|_| Status::Granted)

@@ -148,7 +148,8 @@ impl Task {
                 own_permit.as_ref().map(|_| locks.reach.patience(LOCK_PATIENCE)).unwrap_or_default();
             let attempt = async {
                 // It fails once the host has rebooted, whichever node has heard of that.
-                let step = steps::Enter { holder: self.claim.holder, tenure: hosts::tenure(self.state), resumes: true };
+                let entry = hosts::entry(&self.client, &self.grant.region.host, self.claim.holder, self.state);
+                let step = steps::Enter { resumes: true, ..entry };
                 locks.reach.run(&self.client.visitor(), self.claim.file, &step).await?;
                 locks.attempt(&self.client, &self.claim, patience).await
             };

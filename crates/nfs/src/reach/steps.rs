@@ -116,9 +116,11 @@ steps! {
     33 RemoveXattr { name: Bytes } -> Change,
         |step, at| changes: true, at.fs.remove_xattr(&at.caller, at.request, at.inode, &step.name).await;
 
+    38 Forfeit { holder: Holder, age: Duration } -> bool,
+        |step, at| changes: true, at.fs.forfeit_delegations(step.holder, step.age).await;
     39 Knows { holder: u64 } -> bool, |step, at| changes: false, Ok(at.fs.knows_holder(step.holder));
-    40 Enter { holder: Holder, tenure: fs::Tenure, resumes: bool } -> (),
-        |step, at| changes: true, at.fs.enter(step.holder, step.tenure, step.resumes).await;
+    40 Enter { holder: Holder, who: fs::Identity, tenure: fs::Tenure, resumes: bool } -> (),
+        |step, at| changes: true, at.fs.enter(step.holder, &step.who, step.tenure, step.resumes).await;
     41 Dismiss { holder: Holder, spare: Option<u64> } -> (),
         |step, at| changes: true, at.fs.dismiss(step.holder, step.spare).await;
     42 Renew { holder: Holder, age: Duration, seen: u64, patience: Duration } -> fs::News,

@@ -128,7 +128,7 @@ fn a_connection_with_too_many_requests_in_flight_is_not_read_until_one_ends() {
     let (client, share) = (node.client(), node.share("default"));
     let (root, null) = (client.root(), client.encode(&Null {}));
     let held = |index: usize| client.encode(&MkDir { place: place(root, &index.to_string()), attributes: mode(0) });
-    node.shares.expect(share.id, share.name.clone());
+    node.shares.announce(share.id, share.name.clone(), share.settings());
     client.send(&(0..255).map(held).chain([null.clone(), held(255), null]).collect::<Vec<_>>().concat());
     client.results::<Null>().unwrap();
     node.client().call(Null {});

@@ -177,7 +177,7 @@ fn a_stop_answers_what_is_in_flight_and_does_not_wait_for_a_peer_that_never_read
     let (root, file) = (idle.root(), deaf.file_with("file", &noise(0, MIB)));
     deaf.send(&deaf.encode(&Read { file, offset: 0, count: MIB as u32 }).repeat(100));
     wait_until(|| node.server.shared_bytes_used() > 4 * MIB);
-    node.shares.expect(share.id, share.name.clone());
+    node.shares.announce(share.id, share.name.clone(), share.settings());
     client.send(&client.encode(&MkDir { place: place(root, "held"), attributes: mode(0o755) }));
     client.call(Null {});
 

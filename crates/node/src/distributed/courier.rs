@@ -17,6 +17,7 @@ use weft_runtime::within;
 use weft_transport::{Handler, Lane, Message, Network, Service};
 
 use crate::limits::{DOORS_LIFETIME, ERRAND_PATIENCE};
+use crate::locks::Question;
 use crate::mounting::reachable;
 use crate::{Catalogue, Node};
 
@@ -36,10 +37,21 @@ struct Doors {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Call {
-    Errand { member: u64, errand: Vec<u8> },
+pub(crate) enum Call {
+    Errand {
+        member: u64,
+        errand: Vec<u8>,
+    },
     Doors,
-    Give { part: u64, to: NodeId },
+    Give {
+        part: u64,
+        to: NodeId,
+    },
+    /// Also for a standard share.
+    Locks {
+        member: u64,
+        question: Question,
+    },
 }
 
 /// It travels in a message's body.
@@ -92,7 +104,7 @@ impl Catalogue {
     }
 
     /// Clients' requests wait for it, and it waits for journals. So it shares a lane with neither.
-    pub(super) async fn call_owner(&self, member: u64, call: Call) -> Result<Vec<u8>, Error> {
+    pub(crate) async fn call_owner(&self, member: u64, call: Call) -> Result<Vec<u8>, Error> {
         let attempt = async {
             let Some((owner, peering)) = self.owner(member).zip(self.peering.get()) else {
                 return self.answer(call).await;
@@ -109,15 +121,10 @@ impl Catalogue {
 
     async fn answer(&self, call: Call) -> Result<Vec<u8>, Error> {
         let node = || self.peering.get().and_then(|peering| peering.node.upgrade());
+        let open = |member| self.shares.by_id(member).ok_or_else(|| unavailable(member, "is not open"));
         match call {
-            Call::Errand { member, errand } => {
-                self.shares
-                    .by_id(member)
-                    .ok_or_else(|| unavailable(member, "is not open"))?
-                    .fs
-                    .run_errand(&errand)
-                    .await
-            }
+            Call::Errand { member, errand } => open(member)?.fs.run_errand(&errand).await,
+            Call::Locks { member, question } => question.answer(&open(member)?.fs).await,
             Call::Doors => Ok(node().map(|node| Doors::of(&node)).unwrap_or_default().encode()),
             Call::Give { part, to } => {
                 if let Some(node) = node() {

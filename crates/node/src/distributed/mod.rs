@@ -16,6 +16,7 @@ use weft_runtime::within;
 use crate::limits::{POLL_INTERVAL, SHARE_CHANGE_PATIENCE};
 use crate::share::{ShareRecord, Stage};
 use crate::{Catalogue, Error};
+pub(crate) use courier::Call;
 pub use courier::Peering;
 pub use overview::{DirectoryInfo, Distribution, PartInfo};
 

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use super::Floating;
 use super::announce::{Announcer, tickle};
 use super::connections::Connection;
-use super::interfaces::{Interfaces, Site};
+use super::interfaces::{Interfaces, Site, step_aside};
 use super::limits::*;
 use super::records::{Obstacle, Offer, Seat, Stance, Table, is_up};
 use crate::Error;
@@ -50,6 +50,14 @@ pub async fn blocking<T: Send + 'static>(call: impl FnOnce() -> io::Result<T> + 
     spawn_blocking(call).await?
 }
 
+/// One that has had to go comes back with its next renewal.
+async fn keep_secondary(posts: impl Iterator<Item = &Post>) {
+    let sites = Vec::from_iter(posts.map(|post| post.site));
+    if let Err(error) = blocking(move || step_aside(&sites)).await {
+        tracing::debug!("cannot keep the floating addresses secondary: {error}");
+    }
+}
+
 impl Keeper {
     pub fn new(floating: Arc<Floating>, listeners: Listeners) -> Self {
         let (posts, failures, interfaces, read, announcer, in_doubt_since) = Default::default();
@@ -82,6 +90,7 @@ impl Keeper {
         }
         let wanted = self.wanted(&table);
         self.release_all_but(&wanted, &table).await;
+        let start = Instant::now();
         for (address, site) in wanted {
             if !self.is_sure() {
                 break;
@@ -89,6 +98,9 @@ impl Keeper {
                 self.attempt(address, site).await;
             }
             self.maintain(address).await;
+        }
+        if self.posts.values().any(|post| post.renewed >= start) {
+            keep_secondary(self.posts.values()).await;
         }
 
         let is_floating = |address: &IpAddr| table.seats.0.contains_key(address);
@@ -146,6 +158,9 @@ impl Keeper {
         if removed.map(|(address, _)| self.floating.connections.close(*address).len()).sum::<usize>() > 0 {
             // For the resets to leave while they can.
             sleep(POLL_INTERVAL).await;
+        }
+        if !released.is_empty() {
+            keep_secondary(self.posts.values().chain(released.iter().map(|(_, post)| post))).await;
         }
         for (address, Post { site, mut listening, .. }) in released {
             // It may have expired, and otherwise it will.

@@ -2,17 +2,19 @@
 //!
 //! A floating address is known by its short lifetime, also one that an earlier process or another node has left.
 
-use std::io;
 use std::net::IpAddr;
+use std::{fs, io};
 
 use ipnet::IpNet;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
-use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, AddressScope, CacheInfo};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressScope, CacheInfo,
+};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use nix::ifaddrs::getifaddrs;
-use nix::net::if_::InterfaceFlags;
+use nix::net::if_::{InterfaceFlags, if_indextoname};
 use nix::sys::socket::LinkAddr;
 use rustix::io::retry_on_intr;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -39,6 +41,7 @@ struct Assigned {
     index: u32,
     is_global: bool,
     is_floating: bool,
+    is_secondary: bool,
 }
 
 /// Where an address belongs.
@@ -110,6 +113,15 @@ impl Site {
         ask(RouteNetlinkMessage::DelAddress(self.message()), NLM_F_ACK).map(drop)
     }
 
+    /// Where the setting cannot be changed, as in some containers, the address must go all the same.
+    fn remove_and_promote(self) -> io::Result<()> {
+        let name = if_indextoname(self.link.ifindex() as u32)?;
+        let setting = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", name.to_string_lossy());
+        let before = fs::read(&setting).and_then(|before| fs::write(&setting, "1").map(|()| before));
+        let removed = self.remove();
+        before.and_then(|before| fs::write(&setting, before)).and(removed)
+    }
+
     fn message(self) -> AddressMessage {
         let (mut message, ip) = (AddressMessage::default(), self.address.addr());
         message.header.family = if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
@@ -118,6 +130,23 @@ impl Site {
         message.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         message
     }
+}
+
+/// Removes those that are primary addresses. One becomes so if it is renewed or promoted while the machine's own is
+/// away, as in a restart of the network. It is then the source of all connections, and takes the own along when it goes.
+pub fn step_aside(sites: &[Site]) -> io::Result<()> {
+    let is_primary = |it: &&Assigned| !it.is_secondary && it.address.prefix_len() < it.address.max_prefix_len();
+    let site_of = |it: &Assigned| {
+        sites
+            .iter()
+            .find(|site| it.is_floating && (site.address, site.link.ifindex()) == (it.address, it.index as usize))
+    };
+    // Each removal may promote the next.
+    for _ in sites {
+        let Some(site) = assigned()?.iter().filter(is_primary).find_map(site_of) else { break };
+        site.remove_and_promote()?;
+    }
+    Ok(())
 }
 
 /// The floating addresses on this machine's interfaces, whichever node has put them there.
@@ -139,7 +168,8 @@ fn assigned() -> io::Result<Vec<Assigned>> {
             }
         }
         let (address, is_global) = (IpNet::new(ip?, header.prefix_len).ok()?, header.scope == AddressScope::Universe);
-        Some(Assigned { address, index: header.index, is_global, is_floating })
+        let is_secondary = header.flags.contains(AddressHeaderFlags::Secondary);
+        Some(Assigned { address, index: header.index, is_global, is_floating, is_secondary })
     };
     let listed = ask(RouteNetlinkMessage::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
     Ok(listed.into_iter().filter_map(describe).collect())

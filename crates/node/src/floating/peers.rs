@@ -24,6 +24,7 @@ use super::holding::blocking;
 use super::interfaces::Interfaces;
 use super::limits::{NEWS_PATIENCE, TICK};
 use super::records::{Obstacle, Table, is_up};
+use crate::addressed;
 use crate::limits::REPORT_PATIENCE;
 
 /// For each address that was asked about: the same with the prefix of its network, or why the node cannot hold it.
@@ -43,14 +44,7 @@ enum Reply {
     Table(Option<Table>),
 }
 
-/// The peer address may have passed to another node.
-#[derive(Serialize, Deserialize)]
-struct Call {
-    to: NodeId,
-    request: Request,
-}
-
-impl Record for Call {
+impl Record for Request {
     const NAME: &'static str = "request about floating addresses";
     const VERSION: u8 = 1;
 }
@@ -63,12 +57,8 @@ impl Record for Reply {
 impl Handler for Floating {
     fn handle(self: Arc<Self>, request: Message) -> LocalBoxFuture<'static, Message> {
         Box::pin(async move {
-            match Call::decode(&request.head) {
-                Ok(Call { to, request }) if to == self.fabric.node() => {
-                    Message { head: self.answer(request).await.encode().into(), body: Vec::new() }
-                }
-                _ => Message::default(),
-            }
+            let Ok(request) = addressed::request(&request, self.fabric.node()) else { return Message::default() };
+            Message { head: self.answer(request).await.encode().into(), body: Vec::new() }
         })
     }
 }
@@ -128,7 +118,7 @@ impl Floating {
         let Some(peers) = self.peers.as_ref().filter(|_| to != self.fabric.node()) else {
             return Some(self.answer(request).await);
         };
-        let message = Message { head: Call { to, request }.encode().into(), body: Vec::new() };
+        let message = addressed::message(to, request);
         let call = peers.call(self.fabric.address_of(to)?, Service::Addresses, Lane::Urgent, message);
         Reply::decode(&timeout(patience, call).await.ok()?.ok()?.head).ok()
     }

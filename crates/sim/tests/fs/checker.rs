@@ -40,7 +40,7 @@ fn assert_found(problem: &str, damage: impl Fn(&mut Transaction, [Key; 2]) -> Ou
             root.set_xattr(&root.caller, None, inode, b"name", b"value", XattrMode::Create).await?;
         }
         let holder = Holder { id: 7, term: 1 };
-        root.fs.enter(holder, Tenure { boot: 1, lease: None }, false).await?;
+        root.fs.enter(holder, &crate::holds::WHO, Tenure { boot: 1, lease: None }, false).await?;
         let lock = Lock { owner: 1, range: Range::ALL, is_exclusive: true, label: Default::default(), process: 1 };
         root.lock(holder, FILE, &lock, Duration::ZERO).await?;
         let key = async |directory, inode| {

@@ -1,9 +1,10 @@
 //! Opens, reservations and delegations, and files that are removed while they are open.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use futures_util::future::try_join;
-use weft_fs::{Holder, News, Open, ROOT, Sharing, Tenure};
+use weft_fs::{Holder, Identity, News, Open, ROOT, Sharing, Tenure};
 
 use crate::*;
 
@@ -11,6 +12,7 @@ pub const A: Holder = Holder { id: 1, term: 1 };
 pub const B: Holder = Holder { id: 2, term: 1 };
 pub const LEASE: Duration = Duration::from_secs(60);
 pub const TENURE: Tenure = Tenure { boot: 1, lease: Some(LEASE) };
+pub static WHO: Identity = Identity { address: IpAddr::V4(Ipv4Addr::LOCALHOST), name: Vec::new() };
 pub const READING: Sharing = Sharing { access: Sharing::READ, deny: 0 };
 const WRITING: Sharing = Sharing { access: Sharing::WRITE, deny: 0 };
 const RESERVING: Sharing = Sharing { access: Sharing::READ, deny: Sharing::WRITE };
@@ -20,7 +22,7 @@ const A_WHILE: Duration = Duration::from_secs(5);
 impl User {
     /// Makes both clients known, and gives the new file "f".
     pub(crate) async fn meet(&self) -> Result<u64> {
-        try_join(self.fs.enter(A, TENURE, false), self.fs.enter(B, TENURE, false)).await?;
+        try_join(self.fs.enter(A, &WHO, TENURE, false), self.fs.enter(B, &WHO, TENURE, false)).await?;
         let file = self.put(self.file(ROOT, "f", 0o644).await?, 0, b"data").await?.inode;
         self.tag(file, "a", b"value").await?;
         Ok(file)

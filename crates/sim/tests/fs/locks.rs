@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::{try_join, try_join_all};
 use weft_fs::{COURTESY, HOLDER_HOLDS_MAX, HOLDERS_MAX, Holder, LOCK_LABEL_BYTES_MAX, Lock, Open, ROOT, Range, Tenure};
 
-use crate::holds::{A, B, LEASE, READING, TENURE, with_clients};
+use crate::holds::{A, B, LEASE, READING, TENURE, WHO, with_clients};
 use crate::*;
 
 /// The last stands for all bytes from there on.
@@ -99,7 +99,7 @@ fn a_silent_client_keeps_its_locks_until_they_are_in_the_way_or_courtesy_ends() 
     on_new_share(async |root| {
         let (file, other, world) = (root.meet().await?, root.file(ROOT, "g", 0).await?, root.shard().world());
         let leaseless = Holder { id: 9, term: 0 };
-        root.fs.enter(leaseless, Tenure { boot: 1, lease: None }, false).await?;
+        root.fs.enter(leaseless, &WHO, Tenure { boot: 1, lease: None }, false).await?;
         root.lock_all(leaseless, other).await?;
         root.lock_all(A, file).await?;
         world.sleep(LEASE * 2).await;
@@ -110,7 +110,7 @@ fn a_silent_client_keeps_its_locks_until_they_are_in_the_way_or_courtesy_ends() 
         root.news(B).await?;
         assert_eq!(root.lock_all(B, file).await?, None);
         assert_eq!(
-            [root.news(A).await.err(), root.fs.enter(A, TENURE, true).await.err()],
+            [root.news(A).await.err(), root.fs.enter(A, &WHO, TENURE, true).await.err()],
             [const { Some(Error::Expired) }; 2]
         );
         world.sleep(COURTESY + LEASE * 2).await;
@@ -127,7 +127,7 @@ fn a_new_boot_ends_all_locks_and_a_new_term_those_that_are_not_reclaimed() {
     let other = sound_life(&mut machine, async |root| {
         let other = root.file(ROOT, "g", 0).await?;
         try_join(root.lock_all(A, file), root.lock_all(A, other)).await?;
-        root.fs.enter(returned, TENURE, true).await?;
+        root.fs.enter(returned, &WHO, TENURE, true).await?;
         assert_eq!([root.news(A).await.err(), root.lock_all(returned, file).await.err()], [Some(Error::Expired), None]);
         Ok(other)
     });
@@ -137,7 +137,7 @@ fn a_new_boot_ends_all_locks_and_a_new_term_those_that_are_not_reclaimed() {
         assert_eq!([root.lock_all(B, other).await?, root.lock_all(B, file).await?], [None, Some(returned)]);
         root.dismiss(returned, Some(TENURE.boot)).await?;
         assert_eq!(root.lock_all(B, file).await?, Some(returned));
-        Ok(root.fs.enter(returned, Tenure { boot: 2, ..TENURE }, false).await?)
+        Ok(root.fs.enter(returned, &WHO, Tenure { boot: 2, ..TENURE }, false).await?)
     });
     assert_eq!(sound_life(&mut machine, async |root| Ok(root.lock_all(B, file).await?)), None);
 }
@@ -157,7 +157,7 @@ fn holders_and_holds_stop_at_their_limits() {
         root.open(A, file, READING).await?;
         root.dismiss(A, None).await?;
 
-        let enter = |id| root.fs.enter(Holder { id, term: 1 }, TENURE, false);
+        let enter = |id| root.fs.enter(Holder { id, term: 1 }, &WHO, TENURE, false);
         try_join_all((101..100 + HOLDERS_MAX as u64).map(enter)).await?;
         assert_eq!([enter(100).await, enter(101).await], [Err(Error::TooManyHolds), Ok(())]);
         Ok(())
