@@ -1,12 +1,10 @@
 //! Memory that direct I/O accepts.
 #![allow(unsafe_code)]
 
-use std::alloc::{self, Layout};
 use std::mem::MaybeUninit;
-use std::ptr::NonNull;
 
 use bytes::buf::UninitSlice;
-use bytes::{BufMut, Bytes};
+use bytes::{BufMut, Bytes, BytesMut};
 
 use crate::SECTOR_BYTES;
 
@@ -17,22 +15,17 @@ pub fn is_aligned(bytes: &[u8]) -> bool {
 
 /// A sector-aligned buffer of fixed capacity, filled from the front through [`BufMut`].
 pub struct Buffer {
-    start: NonNull<u8>,
-    filled: usize,
+    /// Cut from an ordinary allocation, so that the last holder of the frozen bytes can change them without a copy.
+    bytes: BytesMut,
     capacity: usize,
 }
-
-// SAFETY: a buffer is the only owner of its allocation.
-unsafe impl Send for Buffer {}
 
 impl Buffer {
     /// Rounds `bytes` up to whole sectors.
     pub fn with_capacity(bytes: usize) -> Self {
         let capacity = bytes.max(1).next_multiple_of(SECTOR_BYTES);
-        // SAFETY: the layout's size is not zero.
-        let start = unsafe { alloc::alloc(layout(capacity)) };
-        let start = NonNull::new(start).unwrap_or_else(|| alloc::handle_alloc_error(layout(capacity)));
-        Self { start, filled: 0, capacity }
+        let mut whole = BytesMut::with_capacity(capacity + SECTOR_BYTES - 1);
+        Self { bytes: whole.split_off(whole.as_ptr().addr().wrapping_neg() % SECTOR_BYTES), capacity }
     }
 
     pub fn capacity(&self) -> usize {
@@ -41,33 +34,30 @@ impl Buffer {
 
     /// Fills the rest of the current sector with zeros.
     pub fn pad(&mut self) {
-        self.put_bytes(0, self.filled.next_multiple_of(SECTOR_BYTES) - self.filled);
+        self.put_bytes(0, self.len().next_multiple_of(SECTOR_BYTES) - self.len());
     }
 
     pub fn spare_capacity_mut(&mut self) -> &mut [MaybeUninit<u8>] {
-        // SAFETY: the range lies inside the allocation, and `&mut self` makes the access exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(self.filled).cast(), self.remaining_mut()) }
+        let spare_bytes = self.remaining_mut();
+        &mut self.bytes.spare_capacity_mut()[..spare_bytes]
     }
 
     /// The filled part, without a copy.
     pub fn freeze(self) -> Bytes {
-        Bytes::from_owner(self)
+        self.bytes.freeze()
     }
-}
-
-fn layout(capacity: usize) -> Layout {
-    Layout::from_size_align(capacity, SECTOR_BYTES).expect("a buffer is far smaller than the address space")
 }
 
 // SAFETY: `chunk_mut` gives exactly the unfilled part, and `advance_mut` never passes the capacity.
 unsafe impl BufMut for Buffer {
     fn remaining_mut(&self) -> usize {
-        self.capacity - self.filled
+        self.capacity - self.len()
     }
 
     unsafe fn advance_mut(&mut self, count: usize) {
         assert!(count <= self.remaining_mut());
-        self.filled += count;
+        // SAFETY: the caller has filled so many bytes.
+        unsafe { self.bytes.advance_mut(count) }
     }
 
     fn chunk_mut(&mut self) -> &mut UninitSlice {
@@ -79,15 +69,13 @@ impl std::ops::Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the first `filled` bytes are initialised.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.filled) }
+        &self.bytes
     }
 }
 
 impl std::ops::DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the first `filled` bytes are initialised, and `&mut self` makes the access exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.filled) }
+        &mut self.bytes
     }
 }
 
@@ -97,9 +85,17 @@ impl AsRef<[u8]> for Buffer {
     }
 }
 
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        // SAFETY: allocated in `with_capacity` with this layout.
-        unsafe { alloc::dealloc(self.start.as_ptr(), layout(self.capacity)) }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_holder_changes_frozen_bytes_where_they_are() {
+        let mut buffer = Buffer::with_capacity(SECTOR_BYTES + 1);
+        buffer.put_bytes(7, buffer.remaining_mut());
+        let (address, frozen) = (buffer.as_ptr(), buffer.freeze());
+        assert!(is_aligned(&frozen) && frozen.len() == 2 * SECTOR_BYTES);
+        assert_ne!(BytesMut::from(frozen.clone()).as_ptr(), address);
+        assert_eq!(BytesMut::from(frozen).as_ptr(), address);
     }
 }
