@@ -79,13 +79,17 @@ impl Extent {
         ranked
     }
 
-    /// Those that are up and complete, in the order in which to try them for a read at `offset`.
-    pub(crate) fn sound_members(&self, offset: u32) -> Vec<Member> {
+    /// In the order in which to try them for a read at `offset`.
+    fn in_turn(&self, offset: u32) -> impl Iterator<Item = ([bool; 3], Member)> + use<> {
         let mut ranked = self.ranked();
-        ranked.retain(|&([is_down, is_lagging, _], _)| !is_down && !is_lagging);
         let best = ranked.iter().take_while(|(rank, _)| *rank == ranked[0].0).count();
         ranked[..best].rotate_left((offset / STRIPE_BYTES) as usize % best.max(1));
-        ranked.into_iter().map(|(_, member)| member).collect()
+        ranked.into_iter()
+    }
+
+    /// Of those, the ones that are up and complete.
+    pub(crate) fn sound_members(&self, offset: u32) -> impl Iterator<Item = Member> + use<> {
+        self.in_turn(offset).filter(|&([is_down, is_lagging, _], _)| !is_down && !is_lagging).map(|(_, member)| member)
     }
 
     /// Whether a crash may have left this byte on some replicas only, which is put right without help.
@@ -129,10 +133,8 @@ impl Extent {
 
     /// Reads from one replica. The caller must verify what it uses, and turn to [`Extent::read`] if that fails.
     pub async fn read_unverified(self: &Arc<Self>, offset: u32, bytes: u32) -> Option<Bytes> {
-        let ranked = self.ranked();
-        let best = ranked.iter().take_while(|(rank, _)| *rank == ranked[0].0).count();
-        let (_, member) = ranked.get((offset / STRIPE_BYTES) as usize % best.max(1))?;
-        self.read_from(member, offset, bytes).await.ok()
+        let (_, member) = self.in_turn(offset).next()?;
+        self.read_from(&member, offset, bytes).await.ok()
     }
 
     /// Gives a copy that `is_right` accepts. If the first one tried is wrong, every wrong copy is mended.

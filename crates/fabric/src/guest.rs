@@ -6,6 +6,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::catalogue::State;
 use crate::{Error, ExtentId, Fabric, Owner, Sequence};
 
 /// Names one extent for good, even if its shard is deleted and another is made with the same id.
@@ -34,6 +35,8 @@ impl Fabric {
         let extent = self.extent(mark.id).filter(|extent| extent.stored.lock().0.salt == mark.salt)?;
         for member in extent.sound_members(offset) {
             match extent.read_from(&member, offset, bytes).await {
+                // Its file may hold other bytes by now.
+                _ if extent.state() == State::Dropped => break,
                 Ok(copy) if is_right(&copy) => return Some(copy),
                 // Repair goes by the replica's own checksums, as a scrub does.
                 _ if member.store().is_some() => self.shared.doubt(extent.id),

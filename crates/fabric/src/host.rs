@@ -46,11 +46,7 @@ impl Replica<'_> {
     pub async fn perform(self, operation: Operation, body: Vec<Bytes>) -> Outcome {
         let length = match operation {
             Operation::Read { offset, bytes, is_background } => {
-                let was_held = self.store.holds(self.extent.id);
-                let sectors = self.read(offset, bytes, is_background).await?;
-                // Another node may read an extent while it is dropped, and its file may hold other bytes by now.
-                let is_gone = was_held && !self.store.holds(self.extent.id) && self.extent.state() == State::Dropped;
-                return if is_gone { Err(Fault::Refused) } else { Ok((0, sectors)) };
+                return Ok((0, self.read(offset, bytes, is_background).await?));
             }
             Operation::Fence { epoch } => return Ok((Box::pin(self.fence(epoch)).await?, Bytes::new())),
             _ if !self.may_write() => Err(Fault::Io(format!("disk {:?} takes no writes", self.store.disk.name()))),
