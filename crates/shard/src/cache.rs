@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
 use std::ops::{Bound, Range};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use bytes::{Bytes, BytesMut};
 use foldhash::fast::FixedState;
@@ -32,6 +32,15 @@ pub(crate) enum Shelf {
     Extents(u32),
     /// Parts of other owners' extents as they are stored, verified, by salt and offset.
     Foreign,
+}
+
+/// Why bytes are looked up or brought in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Read,
+    Background,
+    /// Ahead of a long read, to be kept only until it has come by. The next bytes then reuse the memory.
+    Pass,
 }
 
 /// `None` if the read failed or was given up.
@@ -64,8 +73,8 @@ struct Stretch {
     /// Tells it from earlier ones at its place, which may still be in the queue.
     stamp: u32,
     was_used: AtomicBool,
-    /// Only read-ahead has asked for it.
-    is_read_ahead: bool,
+    /// What its reader has yet to take, if it came for a [`Purpose::Pass`]. Else 0.
+    passing_bytes: AtomicU32,
 }
 
 /// A shelf, and the end of a stretch on it.
@@ -95,22 +104,36 @@ pub(crate) struct Claim {
 
 impl DataCache {
     /// The first part of `span` that is cached.
-    pub fn first(&self, shelf: Shelf, span: Span) -> Option<(Span, Found)> {
-        let stretches = self.0.read();
-        let (whole, stretch) = stretches.overlapping(shelf, span).next()?;
-        Some((whole.and(span), stretch.part(whole, span)))
+    pub fn first(&self, shelf: Shelf, span: Span, purpose: Purpose) -> Option<(Span, Found)> {
+        self.take(shelf, span, purpose, |stretches| stretches.overlapping(shelf, span).next())
     }
 
     /// All of `span`, if one stretch has it.
-    pub fn whole(&self, shelf: Shelf, span: Span) -> Option<Found> {
-        let stretches = self.0.read();
-        stretches.covering(shelf, span).map(|(whole, stretch)| stretch.part(whole, span))
+    pub fn whole(&self, shelf: Shelf, span: Span, purpose: Purpose) -> Option<Found> {
+        self.take(shelf, span, purpose, |stretches| stretches.covering(shelf, span)).map(|(_, found)| found)
     }
 
-    pub fn claim(&self, shelf: Shelf, span: Span, is_read_ahead: bool) -> Claim {
+    fn take(
+        &self,
+        shelf: Shelf,
+        span: Span,
+        purpose: Purpose,
+        find: impl FnOnce(&Stretches) -> Option<(Span, &Stretch)>,
+    ) -> Option<(Span, Found)> {
+        let stretches = self.0.read();
+        let (whole, stretch) = find(&stretches)?;
+        let (part, found) = (whole.and(span), stretch.part(whole, span));
+        if purpose == Purpose::Read && stretch.is_spent_after(part.count() as u32) {
+            drop(stretches);
+            self.0.write().remove((shelf, whole.end));
+        }
+        Some((part, found))
+    }
+
+    pub fn claim(&self, shelf: Shelf, span: Span, purpose: Purpose) -> Claim {
         let (arrival, mut stretches) = (Arrival::default(), self.0.write());
-        let is_new = stretches.covering(shelf, span).is_none();
-        let stamp = is_new.then(|| stretches.insert(shelf, span, Content::Coming(arrival.clone()), is_read_ahead));
+        let (is_new, is_passing) = (stretches.covering(shelf, span).is_none(), purpose == Purpose::Pass);
+        let stamp = is_new.then(|| stretches.insert(shelf, span, Content::Coming(arrival.clone()), is_passing));
         Claim { cache: self.clone(), place: (shelf, span.end), stamp, arrival }
     }
 
@@ -122,9 +145,9 @@ impl DataCache {
         }
     }
 
-    /// Notes that a long sequential read has left `chunk` behind. What was read ahead there is kept only if this is the
-    /// second time within about `weight_max` bytes, so a single pass neither takes memory nor pushes anything out.
-    pub fn pass(&self, shelf: Shelf, chunk: Span, weight_max: u64) {
+    /// Notes that a long read is about to pass `chunk`, and says whether that is the first time within about
+    /// `weight_max` bytes.
+    pub fn is_first_pass(&self, shelf: Shelf, chunk: Span, weight_max: u64) -> bool {
         let stretches = &mut *self.0.write();
         if stretches.passed.is_empty() {
             stretches.passed.resize(4 * (weight_max as usize).div_ceil(CHUNK_BYTES).max(1), 0);
@@ -134,9 +157,12 @@ impl DataCache {
             .hash_one((shelf, chunk.start >> 64))
             .wrapping_add(chunk.start as u64 / CHUNK_BYTES as u64);
         let slot = hash as usize % stretches.passed.len();
-        if std::mem::replace(&mut stretches.passed[slot], hash) != hash {
-            stretches.remove_inside(shelf, chunk, |stretch| stretch.is_read_ahead);
-        }
+        std::mem::replace(&mut stretches.passed[slot], hash) != hash
+    }
+
+    /// Drops what a long read has skipped.
+    pub fn leave(&self, shelf: Shelf, span: Span) {
+        self.0.write().remove_inside(shelf, span, |stretch| stretch.passing_bytes.load(Ordering::Relaxed) > 0);
     }
 
     pub fn trim(&self, weight_max: u64) {
@@ -163,6 +189,11 @@ impl Stretch {
     /// With the eighth by which the allocator may round it up.
     fn weight(&self) -> u64 {
         u64::from(self.bytes + self.bytes / 8) + STRETCH_OVERHEAD_BYTES
+    }
+
+    fn is_spent_after(&self, taken_bytes: u32) -> bool {
+        let less = |left: u32| (left > 0).then(|| left.saturating_sub(taken_bytes));
+        self.passing_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, less).is_ok_and(|left| left <= taken_bytes)
     }
 
     fn part(&self, whole: Span, wanted: Span) -> Found {
@@ -219,7 +250,7 @@ impl Stretches {
     }
 
     /// No stretch may cover `span`. Gives the new one's stamp.
-    fn insert(&mut self, shelf: Shelf, span: Span, content: Content, is_read_ahead: bool) -> u32 {
+    fn insert(&mut self, shelf: Shelf, span: Span, content: Content, is_passing: bool) -> u32 {
         self.remove_inside(shelf, span, |_| true);
         self.stamp = self.stamp.wrapping_add(1);
         let stretch = Stretch {
@@ -227,7 +258,7 @@ impl Stretches {
             bytes: span.count() as u32,
             stamp: self.stamp,
             was_used: AtomicBool::new(false),
-            is_read_ahead,
+            passing_bytes: AtomicU32::new(if is_passing { span.count() as u32 } else { 0 }),
         };
         self.weight += stretch.weight();
         assert!(self.by_end.insert((shelf, span.end), stretch).is_none());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::cache::{Claim, Coming, Found, Shelf, UNCOPIED_BYTES_MIN};
+use crate::cache::{Claim, Coming, Found, Purpose, Shelf, UNCOPIED_BYTES_MIN};
 use crate::entry::Entry;
 use crate::in_flight::Token;
 use crate::journal::Outcome;
@@ -51,10 +51,10 @@ impl View<'_> {
     /// For [`Shard::fetch`]. At most [`IO_BYTES_MAX`].
     pub fn locate(&mut self, from: Key, bytes: u32) -> Result<Located, Error> {
         assert!(bytes as usize <= IO_BYTES_MAX);
-        self.locate_span(from.span(bytes.into()), false)
+        self.locate_span(from.span(bytes.into()), Purpose::Read)
     }
 
-    pub(crate) fn locate_span(&mut self, span: Span, is_read_ahead: bool) -> Result<Located, Error> {
+    pub(crate) fn locate_span(&mut self, span: Span, purpose: Purpose) -> Result<Located, Error> {
         let mut located = Located { span, parts: SmallVec::new(), _token: None };
         if self.is_pending(located.span) {
             for (piece, outcome) in self.pieces(located.span)? {
@@ -65,12 +65,12 @@ impl View<'_> {
         let (cache, shelf) = (&self.shard().resources.data, Shelf::Objects(self.shard().instance));
         let mut rest = located.span;
         while !rest.is_empty() {
-            let first = cache.first(shelf, rest);
+            let first = cache.first(shelf, rest, purpose);
             let gap = rest.until(first.as_ref().map_or(rest.end, |(span, _)| span.start));
             if !gap.is_empty() {
                 let pieces = self.whole_frames(gap)?;
                 for run in pieces.chunk_by(|piece, next| piece.span.end == next.span.start) {
-                    let claim = Source::Claimed(cache.claim(shelf, joined(run), is_read_ahead));
+                    let claim = Source::Claimed(cache.claim(shelf, joined(run), purpose));
                     self.want(&mut located, joined(run).and(gap), run.to_vec(), claim);
                 }
             }

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use weft_fabric::{Address, ExtentMark, ShardId};
 
-use crate::cache::{Claim, Found, Shelf, UNCOPIED_BYTES_MIN};
+use crate::cache::{Claim, Found, Purpose, Shelf, UNCOPIED_BYTES_MIN};
 use crate::entry::Entry;
 use crate::fetch::push_zeros;
 use crate::key::Span;
@@ -74,6 +74,11 @@ impl Pointers {
         Key(self.start).span(self.bytes.into())
     }
 
+    /// `None` if the range is a hole.
+    fn trail(&self) -> Option<Span> {
+        Some(trail(self.extents.first()?.id.shard, self.span()))
+    }
+
     fn pieces(&self) -> Option<Vec<Entry>> {
         let (_, pieces) = record::decode(&self.pieces, Address::default()).ok()?;
         let is_inside = |piece: &Entry| piece.pointer().is_some() && piece.span.and(self.span()) == piece.span;
@@ -115,9 +120,9 @@ impl Engine {
     /// Exactly the bytes of the range, with zeros for holes. `None` on any trouble, which is the owner's to judge.
     pub async fn fetch(&self, pointers: &Pointers) -> Option<Chunks> {
         let (span, pieces) = (pointers.span(), pointers.pieces()?);
-        let (found, wanted) = self.resources.look_up(pointers, &pieces)?;
+        let (found, wanted) = self.resources.look_up(pointers, &pieces, Purpose::Read)?;
         if !wanted.is_empty() {
-            self.guest_trails.lock().note_miss(trail(pointers.extents.first()?.id.shard, span));
+            self.guest_trails.lock().note_miss(pointers.trail()?);
             // Its own claims come first, so that two readers cannot wait for each other.
             Box::pin(self.resources.bring(pointers, &pieces, wanted)).await;
         }
@@ -138,10 +143,10 @@ impl Engine {
 
     /// Brings the range into the cache in the background.
     pub fn prefetch(&self, pointers: Pointers) {
-        let Some(pieces) = pointers.pieces() else { return };
-        let Some((_, wanted)) = self.resources.look_up(&pointers, &pieces).filter(|(_, it)| !it.is_empty()) else {
-            return;
-        };
+        let (Some(pieces), Some(trail)) = (pointers.pieces(), pointers.trail()) else { return };
+        let purpose = self.resources.purpose(&self.guest_trails, Shelf::Foreign, trail);
+        let found = self.resources.look_up(&pointers, &pieces, purpose);
+        let Some((_, wanted)) = found.filter(|(_, wanted)| !wanted.is_empty()) else { return };
         let (resources, bytes) = (Arc::clone(&self.resources), pointers.bytes.into());
         resources.reading_ahead_bytes.replace(0, bytes);
         self.resources.world.spawn(Box::pin(async move {
@@ -156,12 +161,12 @@ type Wanted = Vec<(usize, Claim)>;
 
 impl Resources {
     /// The stored bytes of each piece. Those that are claimed come once the claim is fulfilled.
-    fn look_up(&self, pointers: &Pointers, pieces: &[Entry]) -> Option<(Vec<Found>, Wanted)> {
+    fn look_up(&self, pointers: &Pointers, pieces: &[Entry], purpose: Purpose) -> Option<(Vec<Found>, Wanted)> {
         let (mut found, mut wanted) = (Vec::with_capacity(pieces.len()), Wanted::new());
         for (index, piece) in pieces.iter().enumerate() {
             let span = pointers.shelved(piece)?;
-            found.push(self.data.whole(Shelf::Foreign, span).unwrap_or_else(|| {
-                let claim = self.data.claim(Shelf::Foreign, span, false);
+            found.push(self.data.whole(Shelf::Foreign, span, purpose).unwrap_or_else(|| {
+                let claim = self.data.claim(Shelf::Foreign, span, purpose);
                 let coming = claim.coming(span);
                 wanted.push((index, claim));
                 Found::Coming(coming)

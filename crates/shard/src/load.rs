@@ -11,7 +11,7 @@ use futures_util::StreamExt;
 use futures_util::stream::iter;
 use weft_fabric::{Address, checksum};
 
-use crate::cache::{Claim, Coming, Found, Shelf};
+use crate::cache::{Claim, Coming, Found, Purpose, Shelf};
 use crate::entry::Entry;
 use crate::key::Span;
 use crate::pointer::Pointer;
@@ -52,7 +52,7 @@ impl Shard {
         let mut awaited: Vec<(usize, Coming)> = Vec::new();
         for (index, piece) in pieces.iter().enumerate() {
             let (address, bytes) = (pointer(piece).stored.address, pointer(piece).stored.bytes);
-            match is_sequential.then(|| cache.whole(shelf, shelved(address, bytes))).flatten() {
+            match is_sequential.then(|| cache.whole(shelf, shelved(address, bytes), Purpose::Read)).flatten() {
                 Some(Found::Held(bytes)) => stored[index] = Some(bytes),
                 Some(Found::Coming(coming)) => awaited.push((index, coming)),
                 None => reads.push(Read::of(index, piece)),
@@ -65,7 +65,9 @@ impl Shard {
             self.widen(&mut reads, pieces);
         }
 
-        let claim = |read: &Read| read.is_widened.then(|| cache.claim(shelf, shelved(read.address, read.bytes), false));
+        let claim = |read: &Read| {
+            read.is_widened.then(|| cache.claim(shelf, shelved(read.address, read.bytes), Purpose::Background))
+        };
         let claimed: Vec<_> = reads.iter().map(|read| (read, claim(read))).collect();
         let mut results = iter(claimed)
             .map(async |(read, claim)| (read, self.read_once(read, claim).await))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use weft_fabric::{Address, Sequence, Step};
 
-use crate::cache::{Found, Shelf};
+use crate::cache::{Found, Purpose, Shelf};
 use crate::entry::Entry;
 use crate::fetch::{join, joined};
 use crate::in_flight::Token;
@@ -105,7 +105,8 @@ impl Shard {
 
     async fn carry_out(self: &Arc<Self>, Move { pieces, _token }: Move) -> Result<(), Error> {
         // The cache may be ahead of these pieces, but only where they will not be repointed.
-        let cached = |piece: &Entry| match self.resources.data.whole(Shelf::Objects(self.instance), piece.span) {
+        let shelf = Shelf::Objects(self.instance);
+        let cached = |piece: &Entry| match self.resources.data.whole(shelf, piece.span, Purpose::Background) {
             Some(Found::Held(bytes)) => Some(bytes),
             _ => None,
         };

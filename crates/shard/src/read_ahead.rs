@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::cache::Shelf;
+use parking_lot::Mutex;
+
+use crate::cache::{Purpose, Shelf};
 use crate::key::Span;
 use crate::pointer::CHUNK_BYTES;
 use crate::resources::Resources;
@@ -30,6 +32,8 @@ pub(crate) struct Trails(Vec<Trail>);
 struct Trail {
     furthest: u128,
     requested: u128,
+    /// From here on the read is a long one.
+    kept: u128,
     /// The chunks before this are left behind.
     passed: u128,
     read_bytes: u64,
@@ -63,7 +67,8 @@ impl Trails {
         if is_stray && trail.requested > 0 && trail.strays <= STRAYS_MAX {
             return None;
         } else if is_stray || trail.read_bytes == 0 {
-            *trail = Trail { passed: Key(span.start).span(KEPT_BYTES).widened(CHUNK_BYTES).end, ..Trail::default() };
+            let kept = Key(span.start).span(KEPT_BYTES).widened(CHUNK_BYTES).end;
+            *trail = Trail { kept, passed: kept, ..Trail::default() };
         }
         trail.furthest = trail.furthest.max(span.end);
         trail.read_bytes += span.count();
@@ -74,12 +79,14 @@ impl Trails {
         if !trail.has_missed {
             return Some((span.until(0), span.until(0)));
         }
-        let end = trail.furthest.saturating_sub(BEHIND_BYTES) & !(CHUNK_BYTES as u128 - 1);
+        let end = chunk_start(trail.furthest.saturating_sub(BEHIND_BYTES));
         let behind = Span { start: trail.passed, end };
         trail.passed = trail.passed.max(end);
         let window_bytes = AHEAD_BYTES_MAX.min(2 * trail.read_bytes);
         let ahead = Key(trail.furthest).span(window_bytes).from(trail.requested);
         let ahead = ahead.until(ahead.start + u128::from(bytes_max));
+        // A long read asks for each chunk once, so that its passes can be counted.
+        let ahead = ahead.until(chunk_start(ahead.end).max(trail.kept));
         // In steps that are worth a request.
         if ahead.is_empty() || ahead.count() < (window_bytes / 2).min(CHUNK_BYTES as u64) {
             return Some((ahead.until(0), behind));
@@ -89,7 +96,18 @@ impl Trails {
     }
 }
 
+fn chunk_start(key: u128) -> u128 {
+    key & !(CHUNK_BYTES as u128 - 1)
+}
+
 impl Resources {
+    /// For a chunk that is read ahead. A single long pass neither takes memory nor pushes anything out.
+    pub fn purpose(&self, trails: &Mutex<Trails>, shelf: Shelf, chunk: Span) -> Purpose {
+        let is_long = trails.lock().trail(chunk, false).is_some_and(|trail| chunk.start >= trail.kept);
+        let is_passing = is_long && self.data.is_first_pass(shelf, chunk, self.config.cache_bytes());
+        if is_passing { Purpose::Pass } else { Purpose::Background }
+    }
+
     /// How much more may be read ahead now.
     pub fn ahead_room_bytes(&self) -> u64 {
         (self.config.cache_bytes() / CACHE_FRACTION_MAX).saturating_sub(self.reading_ahead_bytes.get())
@@ -101,23 +119,42 @@ impl Shard {
     pub(crate) fn read_ahead(self: &Arc<Self>, span: Span, has_missed: bool) -> bool {
         let (resources, bytes_max) = (&self.resources, self.resources.ahead_room_bytes());
         let Some((ahead, behind)) = self.trails.lock().follow(span, has_missed, bytes_max) else { return false };
-        for chunk in behind.split(CHUNK_BYTES) {
-            resources.data.pass(Shelf::Objects(self.instance), chunk, resources.config.cache_bytes());
+        let shelf = Shelf::Objects(self.instance);
+        if !behind.is_empty() {
+            resources.data.leave(shelf, behind);
         }
         for span in ahead.split(CHUNK_BYTES) {
-            let shard = self.clone();
+            let (shard, purpose) = (self.clone(), resources.purpose(&self.trails, shelf, span));
             resources.reading_ahead_bytes.replace(0, span.count());
             self.world().spawn(Box::pin(async move {
                 // The reader will meet any error itself.
-                let _ = shard.prefetch(span).await;
+                let _ = shard.prefetch(span, purpose).await;
                 shard.resources.reading_ahead_bytes.replace(span.count(), 0);
             }));
         }
         true
     }
 
-    async fn prefetch(&self, span: Span) -> Result<(), Error> {
-        let mut located = self.read_durable(|view| view.locate_span(span, true)).await?;
+    async fn prefetch(&self, span: Span, purpose: Purpose) -> Result<(), Error> {
+        let mut located = self.read_durable(|view| view.locate_span(span, purpose)).await?;
         self.fulfil_claims(&mut located, true).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_read_asks_for_each_chunk_whole_and_once() {
+        const STEP: u64 = 100_000;
+        let (mut trails, mut chunks) = (Trails::default(), Vec::new());
+        for offset in (0..4 * KEPT_BYTES).step_by(STEP as usize) {
+            let followed = trails.follow(Key(offset.into()).span(STEP), true, 2 << 20);
+            chunks.extend(followed.into_iter().flat_map(|(ahead, _)| ahead.split(CHUNK_BYTES)));
+        }
+        chunks.retain(|chunk| chunk.start >= KEPT_BYTES.into());
+        let expected = Key(KEPT_BYTES.into()).span(4 * KEPT_BYTES).split(CHUNK_BYTES);
+        assert_eq!(chunks, expected.collect::<Vec<_>>());
     }
 }

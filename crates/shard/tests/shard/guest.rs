@@ -133,3 +133,27 @@ fn a_sequential_reader_that_misses_is_read_ahead_for() {
         assert!(fetch(engine, &whole).await.unwrap() == data);
     });
 }
+
+#[test]
+fn what_a_long_read_brings_in_stays_until_it_is_read_and_is_kept_on_the_second_pass() {
+    const BYTES: usize = MIB / 4;
+    let (directory, random) = (temporary(), &mut StdRng::seed_from_u64(0));
+    run(directory.path(), async |engine, shard| {
+        fetch(engine, &store(&shard, 0, &noise(random, BYTES)).await).await.unwrap();
+        engine.foresee(shard.id(), key(BYTES), BYTES as u32);
+        for (offset, passes, is_kept) in [(MIB, 1, true), (20 * MIB, 1, false), (21 * MIB, 2, true)] {
+            let data = noise(random, BYTES);
+            let whole = store(&shard, offset, &data).await;
+            for pass in 1..=passes {
+                engine.prefetch(point(&shard, offset, BYTES).await.unwrap());
+                fetch(engine, &point(&shard, offset, BYTES / 2).await.unwrap()).await.unwrap();
+                if pass == passes {
+                    damage(directory.path(), &data[BYTES - 99..][..32]);
+                }
+                let rest = point(&shard, offset + BYTES / 2, BYTES / 2).await.unwrap();
+                assert!(fetch(engine, &rest).await.unwrap() == data[BYTES / 2..]);
+            }
+            assert_eq!(fetch(engine, &whole).await.is_some(), is_kept, "at {offset}");
+        }
+    });
+}
