@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::SERVER_CORE;
 use super::server::{Endpoint, Kind, Node, folder};
-use super::trial::{Labelled, Sample, Trial};
+use super::trial::{FILE_MIB, Labelled, Sample, Trial};
 use crate::shell::{Run, command};
 
 /// A node takes over from another only once it has been up for this long.
@@ -80,6 +80,14 @@ impl Trial {
             }
         }
         Ok(samples)
+    }
+
+    /// Large reads through a node that has not seen the file, and is not its owner.
+    pub fn first_pass(&self) -> Result<Labelled> {
+        let cluster = Cluster::start(self, SERVER_CORE, 3)?;
+        let cached = self.timed(&cluster.nodes[0].endpoint(), "read-1m")?;
+        let first = self.bench(&cluster.nodes[1].endpoint(), &format!("read-1m --operations {FILE_MIB}"))?.sample()?;
+        Ok(vec![("read-1m at the owner".to_owned(), cached), (self.case.clone(), first)])
     }
 
     pub fn two_copies(&self) -> Result<Labelled> {

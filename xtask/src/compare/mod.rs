@@ -110,6 +110,7 @@ const CASES: &[Case] = &[
     replicated!("sync-write-4k", 15.0),
     replicated!("mixed-8k", 12.0),
     replicated!("small-files", 10.0),
+    Case("first-pass", Scenario::FirstPass, &[Row::against("first-pass", "read-1m at the owner", 1.0 / 3.0)]),
     Case("two-copies", Scenario::TwoCopies, &[Row::seconds("two-copies")]),
     Case("dead-replica", Scenario::Failover, &[Row::within_seconds("dead-replica", 1.0)]),
     Case("frozen-replica", Scenario::Failover, &[Row::within_seconds("frozen-replica", 1.0)]),

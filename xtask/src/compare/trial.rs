@@ -35,6 +35,7 @@ pub enum Scenario {
     Restart,
     /// The profiles that the cases are named after, one after another, with three copies.
     Replicated,
+    FirstPass,
     TwoCopies,
     Failover,
     Saturated,
@@ -138,6 +139,7 @@ impl Trial {
             Scenario::ManyFiles => self.many_files(),
             Scenario::Restart => self.restart(),
             Scenario::Replicated => self.replicated(),
+            Scenario::FirstPass => self.first_pass(),
             Scenario::TwoCopies => self.two_copies(),
             Scenario::Failover => self.failover(),
             Scenario::Saturated => self.saturated(),
