@@ -1,0 +1,3 @@
+//! An iSCSI target for block volumes.
+
+pub mod wire;
