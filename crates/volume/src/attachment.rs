@@ -16,7 +16,7 @@ use tokio::sync::{OnceCell, SetOnce};
 use weft_runtime::within;
 
 use crate::call::{Call, Fence, Front, Grant, Operation, Reply, Setback, Ticket};
-use crate::limits::{CLIENT_PATIENCE, RETRY_PAUSE_MAX, RETRY_PAUSE_MIN};
+use crate::limits::{CLIENT_PATIENCE, RETRY_PAUSE_MAX, RETRY_PAUSE_MIN, TICKET_RENEWAL};
 use crate::reservation::Nexus;
 use crate::{Ending, Error, Listing, Volumes};
 
@@ -44,7 +44,7 @@ pub struct Client {
     pub address: Option<IpAddr>,
     pub nexus: Option<Nexus>,
     /// Whether the client has not closed its connection, as far as the kernel knows at this moment, even if the node
-    /// has not read that far. It is asked about once a second, and may make a system call.
+    /// has not read that far. It is asked a few times a second, and may make a system call.
     pub is_connected: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
@@ -119,8 +119,8 @@ impl Attachment {
         let mut wait = Wait::default();
         if !self.greeted.initialized() {
             // The ticket is left: only a change needs one, and finds out then whether the client still waits.
-            let greet = || async { self.renew(Fence::All, &mut wait).await.map(drop) };
-            Box::pin(self.greeted.get_or_try_init(greet)).await?;
+            let greeting = async { self.renew(Fence::All, &mut wait).await.map(drop) };
+            Box::pin(self.greeted.get_or_try_init(|| greeting)).await?;
         }
         let mut call = self.call(operation);
         loop {
@@ -128,9 +128,7 @@ impl Attachment {
             match self.attempt(&call, &data).await {
                 Ok(reply) => {
                     if let Reply::Changed(grant) | Reply::Reserved(grant, _) = reply {
-                        let mut standing = self.standing.lock();
-                        standing.ticket = standing.ticket.max(grant.ticket);
-                        standing.turn = standing.turn.max(Some(grant.writer.turn));
+                        self.note_passage(grant);
                     }
                     return Ok(reply);
                 }
@@ -152,6 +150,16 @@ impl Attachment {
         match self.listing.volume() {
             Some(volume) => volume.perform(call, data).await,
             None => Box::pin(self.volumes.forward(self.listing.id, call, data)).await,
+        }
+    }
+
+    /// A busy attachment takes its tickets from the answers to its changes, so that none of them meets an old one.
+    fn note_passage(&self, Grant { ticket, writer }: Grant) {
+        let mut standing = self.standing.lock();
+        standing.turn = standing.turn.max(Some(writer.turn));
+        let due = Ticket { issued: standing.ticket.issued + TICKET_RENEWAL, ..standing.ticket };
+        if ticket > due && (self.client.is_connected)() {
+            standing.ticket = ticket;
         }
     }
 

@@ -9,10 +9,10 @@ use futures_util::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 use weft_coordinator::record::Record;
 use weft_runtime::within;
-use weft_transport::{Handler, Lane, Message, Network, Service};
+use weft_transport::{Handler, Lane, Load, Message, Network, Service, Turns};
 
 use crate::Volumes;
-use crate::call::{Call, Front, Reply, Setback};
+use crate::call::{Call, Front, Operation, Reply, Setback};
 use crate::limits::OWNER_POLL;
 
 /// What a node knows of its cluster. It is asked for each forwarded request, so the answers must be cheap.
@@ -29,6 +29,7 @@ pub(crate) struct Cluster {
     node: u64,
     network: Arc<dyn Network>,
     routes: Weak<dyn Routes>,
+    turns: Turns,
     /// The last that is known, since service goes on while the coordinator is away.
     session: AtomicU64,
 }
@@ -56,7 +57,8 @@ impl Volumes {
     /// Makes this one of a cluster's nodes, before any client attaches.
     pub fn join(self: &Arc<Self>, node: u64, network: Arc<dyn Network>, routes: Weak<dyn Routes>) {
         network.serve(Service::Volumes, Arc::<Self>::downgrade(self));
-        let joined = self.cluster.set(Cluster { node, network, routes, session: AtomicU64::new(0) });
+        let (turns, session) = Default::default();
+        let joined = self.cluster.set(Cluster { node, network, routes, turns, session });
         assert!(joined.is_ok(), "a node joins one cluster");
     }
 
@@ -70,8 +72,13 @@ impl Volumes {
     /// One attempt. It waits for as long as the same node is the owner.
     pub(crate) async fn forward(&self, volume: u64, call: &Call, data: &Bytes) -> Result<Reply, Setback> {
         let cluster = self.cluster.get().ok_or(Setback::Away)?;
+        let (lane, load, bytes) = match call.operation {
+            Operation::Read { bytes, .. } => (Lane::Forwarded, Load::Reads, bytes as usize),
+            _ if call.operation.is_change() => (Lane::Changes, Load::Writes, data.len()),
+            _ => (Lane::Forwarded, Load::Reads, 0),
+        };
+        let _turn = cluster.turns.take(volume, load, bytes, self.world.monotonic()).await;
         let owner = cluster.owner(volume).ok_or(Setback::Away)?;
-        let lane = if call.operation.is_change() { Lane::Changes } else { Lane::Forwarded };
         let head = Request { volume, call: call.clone() }.encode().into();
         let body = Vec::from_iter((!data.is_empty()).then(|| data.clone()));
         let mut sent = cluster.network.call(owner, Service::Volumes, lane, Message { head, body });
@@ -96,7 +103,11 @@ impl Volumes {
         if call.operation.is_change() && session().is_none_or(|session| call.front.session < session) {
             return Err(Setback::Away);
         }
-        volume.perform(&call, &body.pop().unwrap_or_default()).await
+        let reply = volume.perform(&call, &body.pop().unwrap_or_default()).await?;
+        if let Operation::Read { bytes, .. } = call.operation {
+            volume.gate.lock().nearness.current.forwarded_bytes += u64::from(bytes);
+        }
+        Ok(reply)
     }
 }
 

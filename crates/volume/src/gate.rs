@@ -13,6 +13,7 @@ use crate::Error;
 use crate::call::{Call, Fence, Grant, Round, Setback, Ticket, Writer};
 use crate::layout::Root;
 use crate::limits::TICKET_LIFETIME;
+use crate::nearness::Nearness;
 use crate::pace::Pace;
 use crate::reservation::{Access, Reservations};
 
@@ -25,6 +26,7 @@ pub struct Gate {
     pub pace: Pace,
     /// Reads and writes through each node.
     pub traffic: SmallVec<[(u64, u64); 2]>,
+    pub nearness: Nearness,
     /// Ranges that have been read for a comparison and not changed since, each with a number of its own.
     pub compared: Vec<(u64, Range<u64>)>,
     pub comparisons: u64,

@@ -11,6 +11,7 @@ mod gate;
 mod layout;
 mod limits;
 mod listing;
+mod nearness;
 mod pace;
 mod requests;
 pub mod reservation;

@@ -19,8 +19,10 @@ pub const COMPARED_BYTES_MAX: u32 = 255 * SECTOR_BYTES;
 pub const ATTACHMENTS_MAX: usize = 256;
 
 /// A change lands within this time after its client was last known to wait for it. Clients take several times as long
-/// to give up on a path, and a busy attachment gets a new ticket with each answer.
+/// to give up on a path.
 pub const TICKET_LIFETIME: Duration = Duration::from_secs(1);
+/// Leaves a change most of that lifetime for its way.
+pub const TICKET_RENEWAL: Duration = Duration::from_millis(100);
 /// A takeover is over sooner, so a client that has waited this long may have gone to another node.
 pub const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
 /// Between attempts to reach an owner. It starts short for a handover, and grows for a takeover.
@@ -30,7 +32,15 @@ pub const RETRY_PAUSE_MAX: Duration = Duration::from_millis(50);
 pub const OWNER_POLL: Duration = Duration::from_millis(50);
 /// What a limited volume may catch up on after a rest, or after a timer that woke late.
 pub const BURST: Duration = Duration::from_millis(50);
+/// The share of reads that were local is of this many spells, and the one under way.
+pub const READ_SPELLS: usize = 4;
+pub const READ_SPELL: Duration = Duration::from_secs(1);
 /// Requests of one node that must not run twice and are under way together. The volume remembers one for each slot.
 pub const SLOTS: usize = 32;
 /// Pointers that one look at the holes visits, under the shard's lock.
 pub const MAPPED_POINTERS_MAX: usize = 2048;
+
+/// Paths that are registered for persistent reservations: 64 hosts, each with 4.
+pub const REGISTRANTS_MAX: usize = 256;
+/// Enough to tell every registrant. Beyond it the oldest is forgotten, since its initiator may never come back.
+pub const ATTENTIONS_MAX: usize = REGISTRANTS_MAX;

@@ -58,7 +58,11 @@ impl Volume {
     }
 
     pub(crate) async fn read(&self, call: &Call, offset: u64, bytes: u32) -> Result<Reply, Setback> {
-        let permitted = self.enter(call, bytes as usize)?.permit(call, Access::Read, offset, bytes.into());
+        let permitted = {
+            let mut gate = self.enter(call, bytes as usize)?;
+            gate.nearness.current.bytes += u64::from(bytes);
+            gate.permit(call, Access::Read, offset, bytes.into())
+        };
         if let Err(error) = permitted {
             return Box::pin(self.refuse(error)).await;
         }

@@ -81,6 +81,7 @@ impl Volume {
 
     /// The reads and writes that have come through each node since the last call.
     pub fn take_traffic(&self) -> Vec<(u64, u64)> {
+        self.review_reads();
         std::mem::take(&mut self.gate.lock().traffic).into_vec()
     }
 
