@@ -18,6 +18,7 @@ mod records;
 mod serving;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -27,6 +28,7 @@ use futures_util::future::LocalBoxFuture;
 
 pub use key::{ClusterKey, KeyError};
 pub use peers::Peers;
+pub use turns::{Load, Turn, Turns};
 
 pub const PORT: u16 = 9441;
 pub const HEAD_BYTES_MAX: usize = 4 << 20;

@@ -28,6 +28,13 @@ pub const WINDOW_REQUESTS: usize = 512;
 /// 10 ms of a 25 Gbit/s link. The last request may overshoot it, so that one of any size can be sent.
 pub const WINDOW_BYTES: usize = 32 << 20;
 
+/// One tenant's window in a queue that it shares: a millisecond or a few of a flash disk, and enough to keep it busy.
+pub const TENANT_BYTES: usize = 3 << 20;
+/// Half of what a core's ring holds, and a quarter of [`WINDOW_REQUESTS`].
+pub const TENANT_REQUESTS: usize = 128;
+/// A queue counts as shared for this long after another tenant's request.
+pub const COMPANY_LIFETIME: Duration = Duration::from_secs(2);
+
 /// The requests of one connection that are sent and unanswered.
 ///
 /// The caller keeps within it, so the serving end never has to stop reading, which would look like a frozen peer.

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 use weft_disk::SECTOR_BYTES;
-use weft_transport::{Lane, Message, Service};
+use weft_transport::{Lane, Load, Message, Service};
 
 use super::{Cluster, Session};
 use crate::limits::{HOLD_POLL, LARGE_RECORD_BYTES};
@@ -46,13 +46,15 @@ impl Cluster {
         (front, session): Session,
         deadline: Instant,
     ) -> Option<Message> {
+        let (lane, load) = if is_change { (Lane::Changes, Load::Writes) } else { (Lane::Forwarded, Load::Reads) };
+        let turn = self.turns.take(share, load, record.len(), self.started.elapsed());
+        let _turn = timeout_at(deadline, turn).await.ok()?;
         let owner = self.routes.owner(share)?;
         let counter = self.counters.read().get(&share).copied().unwrap_or(0);
         let record_bytes = record.len() as u32;
         let (epoch, generation) = (self.routes.epoch(share), Generation { session, counter });
         let forwarded = Forwarded { client, front, share, epoch, generation, record_bytes };
         let unsettled = is_change.then(|| Unsettled { cluster: self, share, counter });
-        let lane = if unsettled.is_some() { Lane::Changes } else { Lane::Forwarded };
         let answer = self.call(owner, share, lane, pack(forwarded, record), deadline).await?;
         std::mem::forget(unsettled);
         (!answer.head.is_empty()).then_some(answer)

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::{Instant, sleep_until};
 use weft_fs::Routes;
-use weft_transport::Network;
+use weft_transport::{Network, Turns};
 
 use crate::limits::CATCH_UP_INTERVAL;
 use crate::wire::forward::Generation;
@@ -31,6 +31,9 @@ pub struct Cluster {
     generations: RwLock<BTreeMap<(u64, u64), Generation>>,
     rounds_begun: AtomicU64,
     last_round: tokio::sync::Mutex<Round>,
+    /// Of the shares, in the connections to their owners.
+    turns: Turns,
+    started: Instant,
 }
 
 /// One attempt to bring the list of shares up to date.
@@ -50,6 +53,8 @@ impl Cluster {
             generations: RwLock::default(),
             rounds_begun: AtomicU64::new(0),
             last_round: Round { number: 0, has_succeeded: false, next_due: Instant::now() }.into(),
+            turns: Turns::default(),
+            started: Instant::now(),
         }
     }
 
