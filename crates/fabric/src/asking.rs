@@ -9,16 +9,19 @@ use bytes::Bytes;
 
 use weft_coordinator::record::Record;
 use weft_runtime::{LocalBoxFuture, within};
-use weft_transport::{Handler, Lane, Message, Service};
+use weft_transport::{Handler, Lane, Load, Message, Service, Turn, Turns};
 
 use crate::host::{Outcome, Replica};
 use crate::limits::{SILENT_TICKS_MAX, SILENT_TICKS_MAX_ALONE, TICK, TICKS_MAX};
 use crate::member::{Member, Route};
 use crate::request::{Fault, Operation, Reply, Request};
+use crate::store::Store;
 use crate::{Extent, Fabric, StreamKind};
 
 /// A longer read would hold up the journals.
 const URGENT_READ_BYTES_MAX: u32 = 64 << 10;
+/// A journal with a longer append is busy, and would hold up the quiet ones.
+const URGENT_APPEND_BYTES_MAX: usize = 256 << 10;
 
 impl Extent {
     /// Whole sectors from one replica; short at the end of its file.
@@ -31,6 +34,7 @@ impl Extent {
     ) -> Result<Bytes, Fault> {
         match member.store() {
             Some(store) if self.is_irreplaceable(member) => {
+                let _turn = self.take_turn(&store.turns, Operation::Read { offset, bytes, is_background }, 0).await;
                 Replica { extent: self, store }.read(offset, bytes, is_background).await
             }
             _ => Ok(self.ask(member, Operation::Read { offset, bytes, is_background }, Vec::new()).await?.1),
@@ -79,6 +83,26 @@ impl Extent {
         Err(Fault::Unreachable(format!("disk {:?} does not answer", member.record.name)))
     }
 
+    /// Waits until the shard has room for the operation in a queue that it may share with others.
+    async fn take_turn(&self, turns: &Turns, operation: Operation, body_bytes: usize) -> Option<Turn> {
+        let (tenant, now) = (self.id.shard.0, self.shared.world.monotonic());
+        let (load, bytes) = match operation {
+            Operation::Read { bytes, is_background: false, .. } => (Load::Reads, bytes as usize),
+            Operation::Append { .. } if self.status().stream != StreamKind::Journal => (Load::Writes, body_bytes),
+            Operation::Append { .. } => {
+                turns.pass(tenant, now);
+                return None;
+            }
+            _ => return None,
+        };
+        Some(turns.take(tenant, load, bytes, now).await)
+    }
+
+    async fn perform_on(&self, store: &Store, operation: Operation, body: Vec<Bytes>) -> Outcome {
+        let _turn = self.take_turn(&store.turns, operation, body.iter().map(Bytes::len).sum()).await;
+        Replica { extent: self, store }.perform(operation, body).await
+    }
+
     /// Whether giving up on the disk would leave nothing else to try.
     fn is_irreplaceable(&self, member: &Member) -> bool {
         let pool = &self.shared.pool;
@@ -96,23 +120,25 @@ impl Extent {
         let (address, peering) = match (&member.route, &self.shared.peering) {
             (Route::Local(store), _) => {
                 let (extent, store) = (self.clone(), store.clone());
-                return Ok(Box::pin(async move {
-                    Replica { extent: &extent, store: &store }.perform(operation, body).await
-                }));
+                return Ok(Box::pin(async move { extent.perform_on(&store, operation, body).await }));
             }
             (Route::Remote(address), Some(peering)) => (*address, peering),
             _ => return Err(Fault::Unreachable(format!("disk {:?} is missing", member.record.name))),
         };
+        let body_bytes = body.iter().map(Bytes::len).sum();
         let (lane, revision) = match operation {
             Operation::Create { .. } | Operation::Fence { .. } => (Lane::Urgent, self.shared.mirror.revision()),
             Operation::Read { is_background: true, .. } | Operation::Mend { .. } => (Lane::Background, 0),
             Operation::Read { bytes, .. } if bytes > URGENT_READ_BYTES_MAX => (Lane::Bulk, 0),
             Operation::Append { .. } if self.status().stream != StreamKind::Journal => (Lane::Bulk, 0),
+            Operation::Append { .. } if body_bytes > URGENT_APPEND_BYTES_MAX => (Lane::Bulk, 0),
             _ => (Lane::Urgent, 0),
         };
         let head = Request::Replica { disk: member.id(), extent: self.id, revision, operation }.encode().into();
-        let call = peering.network.call(address, Service::Fabric, lane, Message { head, body });
+        let (extent, pulse, network) = (self.clone(), member.pulse.clone(), peering.network.clone());
         Ok(Box::pin(async move {
+            let _turn = extent.take_turn(&pulse.turns, operation, body_bytes).await;
+            let call = network.call(address, Service::Fabric, lane, Message { head, body });
             let mut reply = call.await.map_err(|error| Fault::Unreachable(error.to_string()))?;
             match Reply::decode(&reply.head) {
                 Ok(Reply::Replica(length)) => Ok((length?, reply.body.pop().unwrap_or_default())),
@@ -138,7 +164,7 @@ impl Handler for Fabric {
                         let store = self.shared.pool.map().members.get(&disk).and_then(Member::store).cloned();
                         let store = store.ok_or_else(|| unreachable(format!("disk {disk} is not on its node")))?;
                         let extent = self.extent(extent).ok_or(Fault::Refused)?;
-                        Replica { extent: &extent, store: &store }.perform(operation, body).await
+                        extent.perform_on(&store, operation, body).await
                     };
                     served.await
                 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::catalogue::{ExtentRecord, State};
+use crate::catalogue::ExtentRecord;
 use crate::member::{Member, Standing};
 use crate::plan::Plan;
 use crate::pool::Map;
@@ -17,7 +17,7 @@ const INTERVAL: Duration = Duration::from_secs(600);
 /// A move must leave its source this much fuller than its target, so that nothing moves back.
 const MARGIN: f64 = 1.02;
 /// Above this, evenness matters more than locality.
-const LOCAL_FULLNESS_MAX: f64 = 0.75;
+pub(crate) const LOCAL_FULLNESS_MAX: f64 = 0.75;
 /// Moves between two looks at what needs repair.
 const MOVES_PER_ROUND: usize = 16;
 
@@ -30,7 +30,7 @@ pub(crate) struct Balance {
     candidates: Vec<ExtentId>,
 }
 
-fn fullness(member: &Member, change_bytes: i64) -> f64 {
+pub(crate) fn fullness(member: &Member, change_bytes: i64) -> f64 {
     member.used_bytes.saturating_add_signed(change_bytes) as f64 / member.size.capacity_bytes.max(1) as f64
 }
 
@@ -51,43 +51,40 @@ impl Balance {
             self.candidates.sort_by_cached_key(|_| shared.world.random());
         }
         for id in self.candidates.split_off(self.candidates.len().saturating_sub(MOVES_PER_ROUND)) {
-            let (Some(extent), map) = (fabric.extent(id), shared.pool.map()) else { continue };
-            let before = extent.record();
-            let Some((source, target)) = fabric.choose_move(&map, id, &before) else { continue };
-            let moved =
-                async { Rewrite::new(&extent, target, REST_FACTOR)?.add(Some(source), |it| *it == before).await };
+            let Some(has_moved) = fabric.move_replica(id, Fabric::choose_move).await else { continue };
             // Its move may have made room for others, and what was open may be sealed by then.
-            let pause = if moved.await.is_ok() { Duration::ZERO } else { INTERVAL / 100 };
+            let pause = if has_moved { Duration::ZERO } else { INTERVAL / 100 };
             self.due = self.due.min(now + pause);
         }
         !self.candidates.is_empty()
     }
 }
 
+/// Gives the replica to give up, and the local disk to take its place.
+type Choice = for<'a> fn(&Fabric, &'a Map, ExtentId, &'a ExtentRecord) -> Option<(DiskId, &'a Member)>;
+
 impl Fabric {
-    /// The replica to give up, and the local disk to take its place.
+    /// Says whether the move has succeeded, if `choose` wants one.
+    pub(crate) async fn move_replica(&self, id: ExtentId, choose: Choice) -> Option<bool> {
+        let (extent, map) = (self.extent(id)?, self.shared.pool.map());
+        let before = extent.record();
+        let (source, target) = choose(self, &map, id, &before)?;
+        let moved = async { Rewrite::new(&extent, target, REST_FACTOR)?.add(Some(source), |it| *it == before).await };
+        Some(moved.await.is_ok())
+    }
+
     fn choose_move<'a>(&self, map: &'a Map, id: ExtentId, record: &ExtentRecord) -> Option<(DiskId, &'a Member)> {
         let is_free = |it: &&Member| it.store().is_some() && record.disks().all(|disk| disk != it.id());
         let target = map.sound().filter(is_free).min_by(|a, b| fullness(a, 0).total_cmp(&fullness(b, 0)))?;
         let (plan, bytes) = (Plan::new(map, record, self.shared.copies(id.shard)), i64::from(record.file_bytes));
-        let is_settled = matches!(record.state, State::Sealed { .. })
-            && record.incoming.is_none()
-            && !record.is_damaged
-            && plan.kept.len() == plan.asked()
-            && plan.kept.iter().all(|it| it.standing == Standing::Sound)
-            && plan.need().is_none();
-        if !is_settled || target.spare_bytes() <= bytes as u64 {
+        if !plan.is_settled() || target.spare_bytes() <= bytes as u64 {
             return None;
         }
         let holder = self.shared.owner_record(id.shard).map(|(owner, _)| owner.holder);
         let may_go = |source: &&&Member| {
-            let mut others = plan.kept.iter().filter(|other| other.id() != source.id());
             let is_local = Some(source.record.node) == holder && fullness(source, 0) < LOCAL_FULLNESS_MAX;
             (!is_local || source.record.node == target.record.node)
-                && others.all(|other| {
-                    other.place != target.place && (other.rack != target.rack || other.rack == source.rack)
-                })
-                && target.is_too_slow_for(record.stream) <= source.is_too_slow_for(record.stream)
+                && plan.may_replace(source, target)
                 && fullness(source, -bytes) >= fullness(target, bytes) * MARGIN
         };
         let source = plan.kept.iter().filter(may_go).max_by(|a, b| fullness(a, 0).total_cmp(&fullness(b, 0)))?;

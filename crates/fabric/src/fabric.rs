@@ -13,6 +13,7 @@ use weft_runtime::{LocalBoxFuture, World};
 use weft_transport::{Handler, Network, Service};
 
 use crate::catalogue::Cluster;
+use crate::heat::Heat;
 use crate::joining::{DiskConfig, Joined, join};
 use crate::limits::SCAN_STEP;
 use crate::mirror::Mirror;
@@ -73,6 +74,7 @@ pub(crate) struct Shared {
     pub mending: tokio::sync::Mutex<()>,
     /// Extents in which a read found no good copy, until they have been looked over.
     pub doubted: Mutex<BTreeSet<ExtentId>>,
+    pub heat: Mutex<Heat>,
     pub damaged_reads: AtomicU64,
     pub healed_reads: AtomicU64,
     pub repaired_bytes: AtomicU64,
@@ -138,6 +140,7 @@ impl Fabric {
             session,
             mending,
             doubted,
+            heat: Mutex::default(),
             damaged_reads,
             healed_reads,
             repaired_bytes,

@@ -27,6 +27,7 @@ impl Fabric {
             let silent = facts.nodes.values().filter(|it| it.down_since.is_none() && it.report.is_none());
             silent.map(|it| it.record.id).collect()
         });
+        let attended = self.succession.lock().following.attended.clone();
         Report {
             node: self.shared.node,
             has_lease: self.shared.has_lease(),
@@ -34,6 +35,7 @@ impl Fabric {
             disks: stores.iter().filter(|_| self.shared.may_write()).map(|store| (store.id, store.size())).collect(),
             live_bytes: self.live_bytes.load(Ordering::Relaxed),
             repaired_bytes_per_second: self.repaired_bytes_per_second.load(Ordering::Relaxed),
+            attended,
         }
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};
 use weft_coordinator::Revision;
+use weft_transport::Turns;
 
 use crate::catalogue::DiskRecord;
 use crate::store::Store;
@@ -77,6 +78,8 @@ pub(crate) struct Pulse {
     pub alarms: AtomicU64,
     /// How often it was late, lately.
     pub strikes: AtomicU32,
+    /// On the way to it, if it is on another node.
+    pub turns: Turns,
 }
 
 impl Member {

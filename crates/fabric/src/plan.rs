@@ -92,6 +92,23 @@ impl<'a> Plan<'a> {
             .collect()
     }
 
+    /// Whether it is sealed, has all its copies on sound disks and needs nothing, so that one of them may move.
+    pub fn is_settled(&self) -> bool {
+        matches!(self.record.state, State::Sealed { .. })
+            && self.record.incoming.is_none()
+            && !self.record.is_damaged
+            && self.kept.len() == self.asked()
+            && self.kept.iter().all(|it| it.standing == Standing::Sound)
+            && self.need().is_none()
+    }
+
+    /// Whether the copies would be as far apart, and on disks as fit for them, with `target` in place of `source`.
+    pub fn may_replace(&self, source: &Member, target: &Member) -> bool {
+        let mut others = self.kept.iter().filter(|other| other.id() != source.id());
+        others.all(|other| other.place != target.place && (other.rack != target.rack || other.rack == source.rack))
+            && target.is_too_slow_for(self.record.stream) <= source.is_too_slow_for(self.record.stream)
+    }
+
     /// The disks that could take another copy.
     pub fn targets(&self) -> impl Iterator<Item = &'a Member> {
         let is_free =

@@ -56,7 +56,8 @@ impl Fabric {
     pub(crate) fn start_repair(self: &Arc<Self>) {
         let mut repair = Repair::default();
         self.repeat(async move |fabric| {
-            let has_worked = repair.round(fabric).await || repair.balance.round(fabric).await;
+            let has_worked =
+                repair.round(fabric).await || fabric.fetch_hot_extents().await || repair.balance.round(fabric).await;
             let least = repair.next_plan.saturating_sub(fabric.shared.world.monotonic());
             fabric.pause(if has_worked { least } else { least.max(INTERVAL) })
         });

@@ -7,7 +7,7 @@ use weft_coordinator::Revision;
 use weft_coordinator::record::Record;
 
 use crate::member::Size;
-use crate::{DiskId, Error, ExtentId, NodeId};
+use crate::{DiskId, Error, ExtentId, NodeId, ShardId};
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -86,6 +86,8 @@ pub struct Report {
     /// What the shards that it owns hold, with every copy.
     pub live_bytes: u64,
     pub repaired_bytes_per_second: u64,
+    /// The shards that follow their clients, and have some connected to it.
+    pub attended: Vec<ShardId>,
 }
 
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]

@@ -12,6 +12,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use weft_disk::{Disk, File};
+use weft_transport::Turns;
 
 use crate::catalogue::parse_extent_id;
 use crate::host::Gate;
@@ -45,6 +46,7 @@ pub(crate) struct Store {
     pub noted: tokio::sync::Mutex<Roster>,
     /// When the routine look at the disk began, while it lasts.
     pub probed_since: Mutex<Option<Duration>>,
+    pub turns: Turns,
 }
 
 #[derive(Default)]
@@ -76,8 +78,9 @@ pub(crate) fn replica_name(extent: ExtentId) -> String {
 
 impl Store {
     pub fn new(id: DiskId, disk: Arc<dyn Disk>, size_bytes: Option<u64>) -> Self {
-        let (has_failed, ledger, gates, noted, probed_since) = Default::default();
-        Self { id, disk, size_bytes, has_failed, ledger, handles: Cache::new(HANDLES_MAX), gates, noted, probed_since }
+        let (has_failed, ledger, gates, noted, probed_since, turns) = Default::default();
+        let handles = Cache::new(HANDLES_MAX);
+        Self { id, disk, size_bytes, has_failed, ledger, handles, gates, noted, probed_since, turns }
     }
 
     /// Takes stock of the files that the disk listed. `file_bytes` knows the extents that the coordinator lists.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use weft_runtime::World;
 
@@ -158,9 +159,7 @@ impl Stream {
             state.next_bytes = EXTENT_BYTES_FIRST;
             [state.tail.take(), spare.take()]
         };
-        for tail in tails.into_iter().flatten() {
-            tail.seal().await?;
-        }
+        join_all(tails.iter().flatten().map(|tail| tail.seal())).await.into_iter().collect::<Result<(), _>>()?;
         drop(self.sealing.write().await);
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! Every node works this out from its mirror, and acts only for itself: it takes a shard whose holder's lease has
 //! ended, or gives away one that it holds. The owner key decides when two disagree.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use weft_coordinator::Transaction;
@@ -11,6 +11,7 @@ use weft_coordinator::record::Record;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::catalogue::{AliveRecord, OwnerRecord, alive_key, owner_key};
+use crate::following::Following;
 use crate::limits::{ISOLATION_PATIENCE, LEASE_LIFETIME, SESSION_AGE_FOR_TAKEOVER, VACANCY_PATIENCE};
 use crate::{Error, Fabric, NodeId, ShardId};
 
@@ -31,6 +32,7 @@ pub(crate) struct Succession {
     /// Since when each shard has had its present holder, or been without a live one.
     since: BTreeMap<ShardId, (Option<NodeId>, Duration)>,
     isolated_since: Option<Duration>,
+    pub following: Following,
 }
 
 impl Succession {
@@ -60,7 +62,7 @@ impl Fabric {
     }
 
     /// To be called at each change and a few times a second, with every shard and the node that it is tied to, if any.
-    /// The shards of each group are spread evenly by themselves.
+    /// The shards of each group are spread evenly by themselves, but for those that follow their clients.
     pub fn tasks(&self, groups: &[BTreeMap<ShardId, Option<NodeId>>]) -> BTreeMap<ShardId, Task> {
         let homes: BTreeMap<_, _> = groups.iter().flatten().map(|(&shard, &home)| (shard, home)).collect();
         let (shared, this, now) = (&self.shared, self.shared.node, self.shared.world.monotonic());
@@ -77,7 +79,12 @@ impl Fabric {
             };
             facts.nodes.iter().filter_map(describe).collect()
         });
+        let attendance: BTreeSet<(ShardId, NodeId)> = shared.pool.look(|facts| {
+            let reports = facts.nodes.values().filter_map(|node| node.report.as_ref());
+            reports.flat_map(|report| report.attended.iter().map(|&shard| (shard, report.node))).collect()
+        });
         let succession = &mut *self.succession.lock();
+        succession.following.note_attendance(now, attendance.iter().map(|&(shard, _)| shard));
         let peers = || live.iter().filter(|&(&node, _)| node != this);
         let is_cut_off = peers().count() >= 2 && peers().all(|(_, &(_, is_reached))| !is_reached);
         succession.isolated_since = is_cut_off.then(|| succession.isolated_since.unwrap_or(now));
@@ -99,13 +106,16 @@ impl Fabric {
             None => false,
         };
         let is_reached = |node: &NodeId| *node == this || is_isolated || live.get(node).is_some_and(|it| it.1);
+        // While writes wait for nodes, a successor might not even be able to open it.
+        let may_follow = |shard: &ShardId| holders[shard] == Some(this) && self.room(shared.copies(*shard)).is_writable;
         let mut wanted = BTreeMap::new();
         for homes in groups {
             let mut counts: BTreeMap<_, usize> =
                 live.keys().filter(|it| is_willing(it) && is_reached(it)).map(|&it| (it, 0)).collect();
             for (shard, home) in homes {
                 let stays = live_holder(shard).filter(|it| is_willing(it) || (*it == this && !live.contains_key(it)));
-                if let Some(node) = home.filter(|home| counts.contains_key(home)).or(stays) {
+                let leader = succession.following.leader(*shard, now).filter(|_| may_follow(shard));
+                if let Some(node) = home.iter().copied().chain(leader).find(|it| counts.contains_key(it)).or(stays) {
                     counts.entry(node).and_modify(|count| *count += 1);
                     wanted.insert(*shard, node);
                 }
@@ -113,9 +123,11 @@ impl Fabric {
             for shard in homes.keys() {
                 let rank =
                     |(node, count): (&NodeId, &usize)| (*count, xxh3_64(&(node.0 ^ shard.0).to_le_bytes()), *node);
-                let least = counts.iter().map(rank).min();
+                let attending = counts.iter().filter(|&(&node, _)| attendance.contains(&(*shard, node)));
+                let least = attending.map(rank).min().or_else(|| counts.iter().map(rank).min());
                 let is_too_many = |(least, ..): &(usize, u64, NodeId)| match wanted.get(shard) {
                     None => true,
+                    Some(_) if succession.following.is_in_use(*shard) => false,
                     Some(node) if homes[shard] == Some(*node) || age(shard) < STAY_MIN => false,
                     Some(node) => counts
                         .get(node)
@@ -154,6 +166,7 @@ impl Fabric {
     /// Lets another node start an epoch at once. This node must have closed the shard.
     pub async fn hand_over(&self, shard: ShardId, successor: NodeId) -> Result<(), Error> {
         self.owner(shard).into_iter().for_each(|owner| owner.fence());
+        self.succession.lock().following.note_departure(shard, successor);
         let (key, before) = (owner_key(shard), self.shared.owner_record(shard));
         let give = || {
             let held = self.shared.owner_record(shard).filter(|(it, _)| it.holder == self.shared.node);
