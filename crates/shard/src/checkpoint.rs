@@ -25,6 +25,10 @@ const MERGE_AMPLIFICATION: u64 = 4;
 /// A minute's worth for a shard that is not short of space.
 const FAILED_MERGES_MAX: u64 = 12;
 const DROPS_AT_ONCE: usize = 16;
+/// What the next owner reads of runs in a few milliseconds.
+const HANDED_RUN_BYTES_MAX: u64 = 1 << 20;
+/// Of a handover: one while the shard still serves, and one when it has closed.
+const LAST_CHECKPOINTS: usize = 2;
 
 #[derive(Default)]
 pub(crate) struct Upkeep {
@@ -52,6 +56,17 @@ impl Shard {
     pub(crate) async fn settle_evacuating(&self, evacuated: &BTreeSet<Sequence>) -> Result<(), Error> {
         let checkpointed = self.checkpoint().await;
         self.merge(evacuated).await.and(checkpointed)
+    }
+
+    /// Checkpoints, and merges if the next owner would have much to read, or the last checkpoints would have to.
+    pub(crate) async fn shorten_opening(&self) -> Result<(), Error> {
+        self.checkpoint().await?;
+        let manifest = self.state.lock().manifest.clone();
+        let is_crowded = manifest.runs.len() + LAST_CHECKPOINTS > self.resources.config.runs_max;
+        if is_crowded || manifest.runs.iter().map(Run::page_bytes).sum::<u64>() > HANDED_RUN_BYTES_MAX {
+            self.merge(&BTreeSet::new()).await?;
+        }
+        Ok(())
     }
 
     pub(crate) fn is_merge_due(&self, manifest: &Manifest) -> bool {

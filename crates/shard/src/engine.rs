@@ -90,7 +90,9 @@ impl Engine {
     /// Closes the shard so that the next owner has nothing to recover. It serves until the last moment.
     pub async fn close(&self, id: ShardId) {
         let Some(shard) = self.shards.lock().get(&id).cloned() else { return };
-        let early = shard.clone();
+        let (merging, early) = (shard.clone(), shard.clone());
+        let _ = shard.unless_stuck(detached(shard.world(), async move { merging.shorten_opening().await })).await;
+        // For what came meanwhile, so that little is left for when clients wait.
         let _ = shard.unless_stuck(detached(shard.world(), async move { early.checkpoint().await })).await;
         close(&shard).await;
         self.abandon(id);

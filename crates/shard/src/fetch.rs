@@ -188,11 +188,12 @@ impl Shard {
         is_sequential: bool,
         is_due: fn(&Source) -> bool,
     ) -> Result<(), Error> {
-        let due = located.parts.iter().filter_map(|(_, part)| match part {
-            Part::Wanted(wanted) if is_due(&wanted.source) => Some(&wanted.pieces),
+        let due = located.parts.iter().filter_map(|(span, part)| match part {
+            Part::Wanted(wanted) if is_due(&wanted.source) => Some((*span, &wanted.pieces)),
             _ => None,
         });
-        let pieces: Vec<_> = due.flatten().collect();
+        due.clone().for_each(|(span, pieces)| self.note_misses(span, pieces, is_sequential));
+        let pieces: Vec<_> = due.flat_map(|(_, pieces)| pieces).collect();
         if pieces.is_empty() {
             return Ok(());
         }

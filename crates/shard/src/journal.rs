@@ -86,7 +86,7 @@ impl Shard {
                 Change::Write(data) => self.gather_write(journal, data, generation),
             }
         }
-        self.resources.dirty_bytes.replace(dirty_before, journal.cargo.dirty_bytes);
+        self.replace_dirty_bytes(dirty_before, journal.cargo.dirty_bytes);
         journal.cargo._token.get_or_insert_with(|| state.in_flight.token());
         journal.gathering.has_early |= answer == Answer::AtOnce;
         journal.gathering.has_awaited |= answer == Answer::WhenDurable;
@@ -148,7 +148,7 @@ impl Shard {
             // Later batches were built on this one.
             let outcome = outcome.map_err(|error| self.fail(error));
             let _ = batch.outcome.set(outcome);
-            self.resources.dirty_bytes.replace(cargo.dirty_bytes, 0);
+            self.replace_dirty_bytes(cargo.dirty_bytes, 0);
             self.resources.progress.notify_waiters();
         }
     }

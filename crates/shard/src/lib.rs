@@ -11,6 +11,7 @@ mod config;
 mod engine;
 mod entry;
 mod fetch;
+mod footprint;
 mod fragmented;
 mod guest;
 mod in_flight;

@@ -12,6 +12,7 @@ use weft_fabric::{Fabric, Room};
 use weft_runtime::World;
 
 use crate::cache::DataCache;
+use crate::footprint::Footprint;
 use crate::index::PageCache;
 use crate::{Config, Error, Statistics};
 
@@ -170,9 +171,7 @@ impl Resources {
     }
 
     /// `last_round` is the cleaner's latest, if the caller has waited for a whole one.
-    pub fn admit(&self, room: Room, intent: Intent, last_round: Option<Rounds>) -> Admission {
-        let is_behind =
-            self.dirty_bytes.get() >= self.config.dirty_bytes || self.backlog.get() >= 2 * self.config.overlay_bytes;
+    pub fn admit(&self, room: Room, own: &Footprint, intent: Intent, last_round: Option<Rounds>) -> Admission {
         let budget = self.budget(room);
         // What others have under way may be overwrites, which take no room once they are settled.
         let is_hopeless =
@@ -190,7 +189,7 @@ impl Resources {
         };
         match (is_granted, is_full || is_hopeless) {
             _ if !room.is_writable && self.fabric.is_clustered() => Admission::AfterProgress,
-            (true, _) if is_behind => Admission::AfterProgress,
+            (true, _) if self.is_behind(own, intent) => Admission::AfterProgress,
             (true, _) => Admission::Granted,
             _ if self.fabric.places() == 0 => Admission::Refused(Error::Unavailable("no disk is healthy".into())),
             // An application takes a refusal as final, so room that is only out of reach is waited for.

@@ -8,13 +8,14 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::select;
+use futures_util::future::{join, join_all, select};
 use parking_lot::Mutex;
 use weft_fabric::{Copies, Owner, Sequence, ShardId, Stream, StreamKind};
 use weft_runtime::{World, within};
 
 use crate::cache::Shelf;
 use crate::checkpoint::Upkeep;
+use crate::footprint::Footprint;
 use crate::fragmented::Fragmented;
 use crate::in_flight::{InFlight, Token};
 use crate::index::{Child, Overlay, Pager, Pins};
@@ -55,6 +56,7 @@ pub struct Shard {
     pub(crate) upkeep: Upkeep,
     pub(crate) trails: Mutex<Trails>,
     pub(crate) fragmented: Mutex<Fragmented>,
+    pub(crate) footprint: Footprint,
 }
 
 pub(crate) struct Streams {
@@ -120,8 +122,8 @@ impl Shard {
             cold: stream(StreamKind::Data),
             index: stream(StreamKind::Index),
         };
-        let (state, upkeep, trails, fragmented) = Default::default();
-        let shard = Self { resources, owner, instance, streams, state, upkeep, trails, fragmented };
+        let (state, upkeep, trails, fragmented, footprint) = Default::default();
+        let shard = Self { resources, owner, instance, streams, state, upkeep, trails, fragmented, footprint };
         match shard.owner.checkpoint() {
             Some(root) if root.is_empty() => shard.salvage().await?,
             _ => shard.resume(Manifest::load(&shard.owner).await?).await?,
@@ -159,6 +161,12 @@ impl Shard {
     /// The whole pool, in bytes that this shard's user can store.
     pub fn space(&self) -> Space {
         self.resources.budget(self.owner.room()).space()
+    }
+
+    /// Of one copy, with the index. What was overwritten or erased still counts until it is merged into the base tree.
+    pub fn stored_bytes(&self) -> u64 {
+        let load = self.state.lock().load;
+        (load.settled_bytes + load.unsettled_bytes).checked_div(load.copies).unwrap_or(0)
     }
 
     /// New writes follow at once, and older data in the background.
@@ -258,7 +266,7 @@ impl Shard {
         loop {
             let progress = self.resources.progress.notified();
             let admission = intent.map_or(Admission::Granted, |intent| {
-                self.resources.admit(self.owner.room(), intent, last_round.take())
+                self.resources.admit(self.owner.room(), &self.footprint, intent, last_round.take())
             });
             match admission {
                 Admission::Granted | Admission::Refused(_) => {
@@ -340,10 +348,15 @@ impl Shard {
         self.state.lock().is_closing = true;
         let closed = async {
             self.flush().await?;
-            if !self.resources.fabric.is_read_only() {
-                self.checkpoint().await?;
-            }
-            self.seal_streams().await
+            let index = async {
+                if !self.resources.fabric.is_read_only() {
+                    self.checkpoint().await?;
+                }
+                Ok(self.streams.index.seal().await?)
+            };
+            // All at once, since clients wait.
+            let (index, others) = join(index, seal(self.streams.without_index())).await;
+            others.and(index)
         };
         let closed = self.unless_stuck(closed).await;
         self.abandon();
@@ -384,11 +397,7 @@ impl Shard {
     }
 
     pub(crate) async fn seal_streams(&self) -> Result<(), Error> {
-        let Streams { journal, data, cold, index } = &self.streams;
-        for stream in [journal, cold, index].into_iter().chain(data) {
-            stream.seal().await?;
-        }
-        Ok(())
+        seal(self.streams.without_index().chain([&self.streams.index])).await
     }
 
     /// For a shard that does not change while disks come and go.
@@ -414,6 +423,7 @@ impl Shard {
             load.settled_bytes = state.live_bytes * room.copies;
             load.index_bytes = state.manifest.page_bytes * room.copies;
         }
+        self.footprint.backlog.replace(state.load.backlog, load.backlog);
         self.resources.replace_load(std::mem::replace(&mut state.load, load), load);
         let budget = self.resources.budget(room);
         if self.resources.backlog.get() >= config.overlay_bytes || budget.needs_settling() {
@@ -423,6 +433,16 @@ impl Shard {
             self.resources.cleaner_needed.notify_one();
         }
     }
+}
+
+impl Streams {
+    fn without_index(&self) -> impl Iterator<Item = &Arc<Stream>> {
+        [&self.journal, &self.cold].into_iter().chain(&self.data)
+    }
+}
+
+async fn seal(streams: impl Iterator<Item = &Arc<Stream>>) -> Result<(), Error> {
+    Ok(join_all(streams.map(|stream| stream.seal())).await.into_iter().collect::<Result<(), _>>()?)
 }
 
 impl State {

@@ -1,11 +1,12 @@
 //! A volume on the node that owns it: opening it, its size, and which call runs what.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use weft_coordinator::record::Record;
-use weft_shard::{Answer, Intent, Shard, Transaction, View};
+use weft_shard::{Answer, Intent, Sequence, Shard, Transaction, View};
 
 use crate::OpenError;
 use crate::call::{Call, Once, Operation, Reply, Round, Setback};
@@ -58,7 +59,28 @@ impl Volume {
 
     /// What lies beyond a smaller size is gone, so it reads as zeros if the volume grows again.
     pub async fn resize(&self, size_bytes: u64) -> Result<(), weft_shard::Error> {
+        self.change_size(|_| size_bytes).await
+    }
+
+    /// A volume that is larger stays so, even if it has only just grown.
+    pub async fn grow(&self, size_bytes: u64) -> Result<(), weft_shard::Error> {
+        self.change_size(|present| present.max(size_bytes)).await
+    }
+
+    /// Whether it has data in `extents` that no disk gives, or an index that cannot be read. It reads the whole index.
+    pub async fn is_damaged(&self, extents: &BTreeSet<Sequence>) -> Result<bool, weft_shard::Error> {
+        let mut survey = self.shard.survey(layout::data(0)..=layout::data(self.size_bytes()));
+        while let Some(unreadable) = survey.unreadable_objects(extents).await? {
+            if !unreadable.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(survey.is_partial)
+    }
+
+    async fn change_size(&self, new: impl Fn(u64) -> u64) -> Result<(), weft_shard::Error> {
         let resize = |txn: &mut Transaction| {
+            let size_bytes = new(self.size_bytes());
             Root::Header.store(txn, &Header { size_bytes }.encode())?;
             txn.erase(layout::data(size_bytes), u64::MAX);
             self.gate.lock().size_bytes = size_bytes;

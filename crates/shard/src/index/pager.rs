@@ -159,8 +159,11 @@ async fn load(shard: &Shard, child: Child) -> Loaded {
     let read = async {
         shard.resources.statistics.lock().page_misses += 1;
         let is_right = |bytes: &[u8]| checksum(bytes) == child.checksum;
-        let read =
-            async { shard.owner.extent(child.address.extent)?.read(child.address.offset, child.bytes, is_right).await };
+        let read = async {
+            let extent = shard.owner.extent(child.address.extent)?;
+            extent.note_read(child.bytes, false);
+            extent.read(child.address.offset, child.bytes, is_right).await
+        };
         match read.await {
             // Without the rest of its sectors.
             Ok(bytes) => Page::parse(Bytes::copy_from_slice(&bytes)).map(Arc::new).map_err(Some),
