@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
+pub(crate) use weft_socket::{LARGE_RECORD_BYTES, REPLY_HEAD_BYTES, SMALL_BYTES};
 
 /// Of a READ or WRITE: the most that Linux clients use.
 pub const TRANSFER_BYTES_MAX: usize = 1 << 20;
@@ -15,18 +16,6 @@ pub(crate) const MOUNTS_MAX: usize = 512;
 /// A UDP sender can be forged, so a reply may be only this many times as long as its call.
 pub(crate) const AMPLIFICATION_MAX: usize = 2;
 
-/// Requests that one connection may have in flight. Its socket is not read meanwhile.
-pub(crate) const CONNECTION_REQUESTS_MAX: usize = 256;
-/// Bytes of requests and replies that one connection may hold: enough to keep several disks busy.
-pub(crate) const CONNECTION_BYTES_MAX: usize = 16 << 20;
-/// What a connection may hold without asking the shared budget, so that small requests never wait for memory.
-pub(crate) const ALLOWANCE_BYTES: usize = 16 << 10;
-/// A call or reply up to this size is small: a connection with nothing else to do can always handle one.
-pub(crate) const SMALL_BYTES: usize = 4 << 10;
-/// The headers and attributes of any reply.
-pub(crate) const REPLY_HEAD_BYTES: usize = 512;
-/// Kept for calls that other nodes forward. Without it, two nodes whose clients wait for each other's shares would stop.
-pub(crate) const FORWARDED_RESERVE_BYTES: usize = 2 * (RECORD_BYTES_MAX + REPLY_HEAD_BYTES);
 /// Of one UDP socket. A mount can wait for its share, and should not hold up the others.
 pub(crate) const DATAGRAMS_MAX: usize = 64;
 /// The allowance, one small request beyond it, and the task.
@@ -38,29 +27,6 @@ const MEMORY_BYTES_MIN: u64 = 16 << 20;
 /// More would serve nothing, and the budget counts in a `usize` with bits to spare.
 const MEMORY_BYTES_MAX: u64 = 64 << 30;
 
-/// Of one read from a socket, which holds the requests of a deep queue.
-pub(crate) const RECEIVE_BYTES: usize = 128 << 10;
-/// From here on a record is worth a read call of its own, straight into its buffer.
-pub(crate) const LARGE_RECORD_BYTES: usize = 32 << 10;
-/// A connection lets the core's other tasks run after starting this many requests,
-pub(crate) const TURN_REQUESTS_MAX: usize = 64;
-/// or after encoding this much, which is still in the processor's cache when it is sent.
-pub(crate) const TURN_REPLY_BYTES: usize = 512 << 10;
-
-/// The kernel would take megabytes, outside the budget, for each peer that never reads. It gets only this much,
-pub(crate) const PROBATION_UNSENT_BYTES: u32 = 128 << 10;
-/// until the peer has taken more than a receive buffer holds.
-pub(crate) const PROBATION_BYTES: usize = 8 << 20;
-/// A peer is stalled until it finishes a record or moves this much of one, so a trickle does not count.
-pub(crate) const PROGRESS_BYTES: usize = 64 << 10;
-/// How often a connection that waits for its peer looks at the clock.
-pub(crate) const STALL_TICK: Duration = Duration::from_millis(100);
-/// How long a stalled peer may hold memory that is scarce. It shrinks as the queue for memory grows,
-pub(crate) const PATIENCE_MAX: Duration = Duration::from_secs(2);
-/// down to TCP's shortest retransmission timeout.
-pub(crate) const PATIENCE_MIN: Duration = Duration::from_millis(200);
-/// The silence before the first keepalive probe, and between probes. A dead peer is gone after ten of these.
-pub(crate) const KEEPALIVE: Duration = Duration::from_secs(30);
 /// How often a call that waits for its share, or for its owner's reply, looks whether the share has opened or moved.
 pub(crate) const HOLD_POLL: Duration = Duration::from_millis(20);
 /// A new owner keeps a forwarded call for this many, so that large writes are not sent again and again while it opens.
@@ -138,10 +104,10 @@ impl Limits {
         Self {
             shared_bytes: 3 * quarter as usize,
             connections_max: (quarter / CONNECTION_COST_BYTES).min(descriptors / 2).min(CONNECTIONS_MAX) as usize,
-            stall_timeout: Duration::from_secs(30),
+            stall_timeout: weft_socket::STALL_TIMEOUT,
             reopen_timeout: Duration::from_secs(10),
             owner_timeout: Duration::from_secs(120),
-            stop_timeout: Duration::from_secs(2),
+            stop_timeout: weft_socket::STOP_TIMEOUT,
             client_portmap_port: crate::PORTMAP_PORT,
             state_bytes: 2 * quarter as usize,
             lease: Duration::from_secs(60),

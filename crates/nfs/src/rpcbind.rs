@@ -15,7 +15,7 @@ use crate::limits::{RECORD_BYTES_MAX, RPCBIND_TIMEOUT, SMALL_BYTES};
 use crate::portmap::Service;
 use crate::wire::portmap::{self, Binding, Dump, Set, Unset};
 use crate::wire::rpc::{self, Credentials, Procedure};
-use crate::wire::{Encoder, Frame, Framer, nlm, nsm};
+use crate::wire::{Encoder, Frame, Framer, Records, nlm, nsm};
 
 #[derive(Debug, thiserror::Error)]
 pub enum RegistrationError {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use futures_util::future::{LocalBoxFuture, join_all};
 
 use weft_fs::{Routes, Shares};
+use weft_socket::Connections;
 use weft_transport::{Handler, Message, Network, Service};
 
 use crate::cluster::{Cluster, Session};
@@ -18,7 +19,7 @@ use crate::nfs3::Nfs3;
 use crate::nfs4::Nfs4;
 use crate::nlm::Nlm;
 use crate::reach::{Reach, Unreached, Visitor, steps};
-use crate::transport::{self, Budget, Exchange, Link, Programs, Roster, Unanswered};
+use crate::transport::{self, Budget, Exchange, Link, Programs, Unanswered};
 use crate::wire::rpc::Call;
 use crate::{mount, nfs3, nfs4, nsm, portmap, reach, wire};
 
@@ -38,8 +39,7 @@ pub struct Server {
     nfs4: Arc<Nfs4>,
     nlm: Arc<Nlm>,
     mounts: Mounts,
-    budget: Budget,
-    roster: Roster,
+    connections: Connections,
 }
 
 impl Server {
@@ -51,8 +51,11 @@ impl Server {
             nfs4: Nfs4::new(reach.clone(), identity),
             nlm: Nlm::new(reach.clone()),
             mounts: Mounts::new(reach.clone()),
-            budget: Budget::new(limits.shared_bytes),
-            roster: Roster::new(limits.connections_max),
+            connections: Connections::new(
+                Budget::new(limits.shared_bytes).into(),
+                limits.connections_max,
+                limits.stall_timeout,
+            ),
             reach,
         })
     }
@@ -67,9 +70,7 @@ impl Server {
     pub async fn serve_connection(&self, socket: TcpStream, port: Port) {
         let Ok(peer) = socket.peer_addr() else { return };
         let programs = Served(Local { server: self, port, reliable: true });
-        let served =
-            transport::serve_connection(socket, &programs, &self.budget, &self.roster, self.reach.limits.stall_timeout);
-        if let Err(reason) = served.await {
+        if let Err(reason) = transport::serve_connection(socket, &programs, &self.connections).await {
             tracing::debug!("closed the connection of {peer}: {reason}");
         }
     }
@@ -78,14 +79,14 @@ impl Server {
     pub async fn serve_datagrams(&self, socket: UdpSocket, port: Port) -> io::Result<()> {
         let programs = Served(Local { server: self, port, reliable: false });
         tokio::select! {
-            () = self.roster.stopping() => Ok(()),
+            () = self.connections.stopping() => Ok(()),
             failed = transport::serve_datagrams(socket, &programs) => failed,
         }
     }
 
     /// Reads no more requests, answers those in flight within the stop timeout, and closes every connection.
     pub async fn stop(&self) {
-        self.roster.stop(self.reach.limits.stop_timeout).await;
+        self.connections.stop(self.reach.limits.stop_timeout).await;
     }
 
     /// For an address that moves to another node, once its connections are closed. Its clients will send their changes
@@ -99,12 +100,12 @@ impl Server {
     }
 
     pub fn connections(&self) -> usize {
-        self.roster.connections()
+        self.connections.count()
     }
 
     /// How much of [`Limits::shared_bytes`] is in use.
     pub fn shared_bytes_used(&self) -> usize {
-        self.budget.used_bytes()
+        self.connections.budget().used_bytes()
     }
 }
 
@@ -113,7 +114,7 @@ impl Handler for Server {
         Box::pin(async move {
             let Some(cluster) = self.reach.cluster.get() else { return Message::default() };
             let programs = Local { server: &self, port: Port::Nfs, reliable: true };
-            cluster.run_forwarded(request, &programs, &self.budget).await.unwrap_or_default()
+            cluster.run_forwarded(request, &programs, self.connections.budget()).await.unwrap_or_default()
         })
     }
 }

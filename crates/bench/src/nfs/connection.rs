@@ -5,12 +5,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
-use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
-use std::task::{Poll, Waker};
-use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncReadExt;
@@ -20,15 +17,13 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use weft_nfs::RECORD_BYTES_MAX;
 use weft_nfs::wire::rpc::{self, Credentials, Procedure};
-use weft_nfs::wire::{Encoder, Frame, Framer};
+use weft_nfs::wire::{Encoder, Frame, Framer, Records};
 
 use super::Error;
+use crate::calls::{CONNECT_TIME_MAX, Calls};
 
 /// Holds a connection's share of a deep queue of small replies. The start of a large reply is copied out of it.
 const BATCH_BYTES: usize = 128 << 10;
-/// A server that answers nothing for a whole period of this length is given up.
-const SILENCE_MAX: Duration = Duration::from_secs(120);
-const CONNECT_TIME_MAX: Duration = Duration::from_secs(10);
 /// The source ports that Linux's own client uses.
 const RESERVED_PORTS: std::ops::Range<u16> = 665..1024;
 
@@ -49,25 +44,7 @@ struct State {
     unsent: RefCell<Encoder>,
     /// Tells the driver that the socket took less than it was given.
     backlog: Notify,
-    last_xid: Cell<u32>,
-    calls: RefCell<foldhash::HashMap<u32, Call>>,
-    /// Whether a call has waited, and no reply has come, since the watchdog last looked.
-    silent: Cell<bool>,
-    failure: RefCell<Option<String>>,
-}
-
-enum Call {
-    Waiting(Waker),
-    Answered(Bytes),
-}
-
-/// Forgets a call whose caller has gone.
-struct Pending<'a>(&'a State, u32);
-
-impl Drop for Pending<'_> {
-    fn drop(&mut self) {
-        self.0.calls.borrow_mut().remove(&self.1);
-    }
+    calls: Calls<Bytes>,
 }
 
 impl Connections {
@@ -114,11 +91,7 @@ impl Connection {
             credentials,
             unsent: RefCell::default(),
             backlog: Notify::new(),
-            // A server takes a repeated id from the same host for a retry.
-            last_xid: Cell::new(rand::random()),
-            calls: RefCell::default(),
-            silent: Cell::new(false),
-            failure: RefCell::default(),
+            calls: Calls::new(),
         });
         Ok(Self { state: state.clone(), driver: tokio::task::spawn_local(async move { state.drive(reader).await }) })
     }
@@ -130,26 +103,14 @@ impl Connection {
     /// Gives the reply's whole record.
     pub async fn exchange(&self, arguments: impl Procedure) -> Result<Bytes, Error> {
         let state = &*self.state;
-        let pending = Pending(state, state.last_xid.get().wrapping_add(1));
-        state.last_xid.set(pending.1);
-        state.unsent.borrow_mut().call(pending.1, &state.credentials, &arguments);
+        let pending = state.calls.begin();
+        state.unsent.borrow_mut().call(pending.id, &state.credentials, &arguments);
         drop(arguments);
         // The driver meets an error again when it retries, and reports it to every call.
         if !state.send().unwrap_or(false) {
             state.backlog.notify_one();
         }
-        let record = poll_fn(|context| {
-            let mut calls = state.calls.borrow_mut();
-            match (calls.remove(&pending.1), &*state.failure.borrow()) {
-                (Some(Call::Answered(record)), _) => Poll::Ready(Ok(record)),
-                (_, Some(failure)) => Poll::Ready(Err(Error::Connection(failure.clone()))),
-                (_, None) => {
-                    calls.insert(pending.1, Call::Waiting(context.waker().clone()));
-                    Poll::Pending
-                }
-            }
-        });
-        record.await
+        pending.answer().await.map_err(|broken| Error::Connection(broken.0))
     }
 }
 
@@ -180,18 +141,14 @@ impl State {
     }
 
     async fn drive(&self, reader: OwnedReadHalf) {
-        let Err(error) = tokio::select! {
-            biased;
-            ended = self.receive(reader) => ended,
-            ended = self.send_backlog() => ended,
-            ended = self.watch() => ended,
-        };
-        self.failure.replace(Some(error.to_string()));
-        for call in self.calls.borrow().values() {
-            if let Call::Waiting(waker) = call {
-                waker.wake_by_ref();
+        let traffic = async {
+            tokio::select! {
+                biased;
+                ended = self.receive(reader) => ended,
+                ended = self.send_backlog() => ended,
             }
-        }
+        };
+        self.calls.drive(traffic).await;
     }
 
     async fn receive(&self, mut reader: OwnedReadHalf) -> io::Result<Infallible> {
@@ -208,11 +165,11 @@ impl State {
             if received == 0 {
                 return Err(io::Error::other("the server closed it"));
             }
-            self.silent.set(false);
+
             let mut input = batch.split().freeze();
             loop {
                 match framer.next(&mut input).map_err(io::Error::other)? {
-                    Frame::Record(record) => self.deliver(record)?,
+                    Frame::Record(record) => self.calls.deliver(rpc::xid(&record).map_err(io::Error::other)?, record),
                     Frame::NeedsRoom { .. } => framer.make_room(),
                     Frame::NeedsInput => break,
                 }
@@ -220,30 +177,11 @@ impl State {
         }
     }
 
-    fn deliver(&self, record: Bytes) -> io::Result<()> {
-        if let Some(call) = self.calls.borrow_mut().get_mut(&rpc::xid(&record).map_err(io::Error::other)?)
-            && let Call::Waiting(waker) = std::mem::replace(call, Call::Answered(record))
-        {
-            waker.wake();
-        }
-        Ok(())
-    }
-
     async fn send_backlog(&self) -> io::Result<Infallible> {
         loop {
             self.backlog.notified().await;
             while !self.send()? {
                 self.socket.writable().await?;
-            }
-        }
-    }
-
-    async fn watch(&self) -> io::Result<Infallible> {
-        loop {
-            self.silent.set(!self.calls.borrow().is_empty());
-            tokio::time::sleep(SILENCE_MAX).await;
-            if self.silent.get() {
-                return Err(io::Error::other(format!("the server has not answered for {SILENCE_MAX:?}")));
             }
         }
     }

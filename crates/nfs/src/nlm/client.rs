@@ -21,7 +21,7 @@ use crate::transport::{self, Exchange};
 use crate::wire::nlm::{self, Object};
 use crate::wire::portmap::{self, Binding, GetAddress, GetPort, Mapping, Text};
 use crate::wire::rpc::{self, Call, Credentials, Procedure, User};
-use crate::wire::{Encoder, MARKER_BYTES, Opaque};
+use crate::wire::{Encoder, MARKER_BYTES, Opaque, Records};
 
 #[derive(Clone)]
 pub struct Client {

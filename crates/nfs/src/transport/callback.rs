@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::limits::{CALLBACK_TIMEOUT, SMALL_BYTES};
 use crate::wire::rpc::{self, Call, Procedure};
-use crate::wire::{Encoder, Frame, Framer, Sink};
+use crate::wire::{Encoder, Frame, Framer, Records};
 
 /// The way back through a connection. Any core may call.
 #[derive(Default)]

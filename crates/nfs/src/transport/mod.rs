@@ -1,29 +1,23 @@
 //! Carries calls to programs and their replies back, over TCP and UDP. It knows RPC, but no program.
 
-mod budget;
 mod callback;
 mod connection;
 mod datagram;
-mod inbox;
-mod outbox;
-mod roster;
-mod stall;
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use weft_socket::Closed;
 
 use crate::limits::REPLY_HEAD_BYTES;
 use crate::wire::rpc::{self, AcceptStatus, AuthStatus, Call, Credentials, Denial, Direction, Procedure, Versions};
-use crate::wire::{Decoder, Encoder, Malformed, Oversized, Sink, Xdr};
-pub use budget::Budget;
+use crate::wire::{Decoder, Encoder, Malformed, Records, Xdr};
 pub use callback::{Backchannel, dial};
 pub use connection::serve_connection;
 pub use datagram::serve_datagrams;
-pub use roster::Roster;
+pub use weft_socket::Budget;
 
 /// What is served on a port.
 pub trait Programs {
@@ -56,25 +50,6 @@ impl From<Malformed> for Unanswered {
     fn from(_: Malformed) -> Self {
         Self::NotRun(AcceptStatus::GarbageArguments)
     }
-}
-
-/// Why the server ends a connection.
-#[derive(Debug, thiserror::Error)]
-pub enum Closed {
-    #[error(transparent)]
-    Socket(#[from] io::Error),
-    #[error(transparent)]
-    Oversized(#[from] Oversized),
-    #[error("a record is not an RPC call")]
-    NotACall,
-    #[error("the peer stalled")]
-    Stalled,
-    #[error("a change must be sent again")]
-    OutcomeUnknown,
-    #[error("its place was needed, or the server stopped")]
-    Evicted,
-    #[error("the node has left the cluster and joined again since it was accepted")]
-    Superseded,
 }
 
 /// The two ends of a connection or datagram, and the replies on their way. IPv4-mapped addresses appear as IPv4.
@@ -132,7 +107,7 @@ impl<'a> Exchange<'a> {
             Ok(call @ Call { direction: Direction::Call, .. }) => {
                 Ok(Self { link, call, arguments_at: record.len() - input.rest().len(), record })
             }
-            _ => Err(Closed::NotACall),
+            _ => Err(Closed::because("a record is not an RPC call")),
         }
     }
 
@@ -176,7 +151,7 @@ impl<'a> Exchange<'a> {
             match programs.answer(self).await {
                 Ok(()) => {}
                 Err(Unanswered::NotRun(status)) => self.send(status, &()),
-                Err(Unanswered::Unavailable) => return Err(Closed::OutcomeUnknown),
+                Err(Unanswered::Unavailable) => return Err(Closed::because("a change must be sent again")),
             }
         }
         Ok(())

@@ -7,7 +7,10 @@
 use bytes::{Buf, BufMut, Bytes};
 use weft_disk::{Buffer, SECTOR_BYTES};
 
-pub(super) const LAST_FRAGMENT: u32 = 1 << 31;
+use super::rpc::{Call, Credentials, Procedure};
+use super::{Encoder, Frame, Sink, Xdr};
+
+const LAST_FRAGMENT: u32 = 1 << 31;
 pub const MARKER_BYTES: usize = 4;
 /// What may precede a payload, and follow it, if it is to be found.
 const HEAD_BYTES_MAX: usize = 512;
@@ -20,16 +23,31 @@ pub struct Oversized {
     pub bytes_max: usize,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Frame {
-    Record(Bytes),
-    /// The input is used up.
-    NeedsInput,
-    /// Call [`Framer::make_room`], which allocates `bytes`. `arrived` says whether the input holds the whole fragment.
-    NeedsRoom {
-        bytes: usize,
-        arrived: bool,
-    },
+/// Appends records, each of one fragment.
+pub trait Records: Sink + Sized {
+    fn call<P: Procedure>(&mut self, xid: u32, credentials: &Credentials, arguments: &P) {
+        self.record(&Call::of::<P>(xid, credentials.clone()), arguments);
+    }
+
+    #[inline]
+    fn record(&mut self, header: &impl Xdr, body: &impl Xdr) {
+        (LAST_FRAGMENT | (header.encoded_bytes() + body.encoded_bytes()) as u32).encode(self);
+        header.encode(self);
+        body.encode(self);
+    }
+}
+
+impl Records for Encoder {}
+
+impl Sink for Encoder {
+    #[inline]
+    fn put(&mut self, bytes: &[u8]) {
+        self.put(bytes);
+    }
+
+    fn share(&mut self, chunks: &[Bytes]) {
+        self.share(chunks);
+    }
 }
 
 pub struct Framer {

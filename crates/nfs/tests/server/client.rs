@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 use rustix::net::{AddressFamily, SocketType};
 use weft_nfs::wire::nfs3::*;
 use weft_nfs::wire::rpc::{self, Call, Credentials, Procedure, ReplyError, User};
-use weft_nfs::wire::{Encoder, Handle, Opaque, Xdr, mount};
+use weft_nfs::wire::{Encoder, Handle, Opaque, Records, Xdr, mount};
 
 use crate::node::PATIENCE;
 

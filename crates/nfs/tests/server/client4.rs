@@ -5,7 +5,7 @@ use std::cell::Cell;
 use bytes::Bytes;
 use weft_nfs::wire::nfs4::*;
 use weft_nfs::wire::rpc::{self, AcceptStatus, Call};
-use weft_nfs::wire::{Array, Decoder, Encoder, Opaque, Xdr};
+use weft_nfs::wire::{Array, Decoder, Encoder, Opaque, Records, Xdr};
 
 use crate::client::Client;
 use crate::node::Node;

@@ -1,20 +1,16 @@
-//! Encoded records that wait for a socket.
+//! Bytes that wait for a socket.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use bytes::{Buf, Bytes};
 
-use super::framer::LAST_FRAGMENT;
-use super::rpc::{Call, Credentials, Procedure};
-use super::{Sink, Xdr};
-
 /// Up to here a copy is cheaper than another part in a vectored write, and it does not pin a large cache buffer.
 const COPY_BYTES_MAX: usize = 16 << 10;
 
 /// A queue of bytes, read through [`Buf`]. Small values are copied into one buffer, large payloads are only shared.
 #[derive(Default)]
-pub struct Encoder {
+pub struct SendQueue {
     buffer: Vec<u8>,
     /// How much of `buffer` has been read.
     sent: usize,
@@ -23,22 +19,24 @@ pub struct Encoder {
     payload_bytes: usize,
 }
 
-impl Encoder {
-    pub(crate) fn with_capacity(bytes: usize) -> Self {
+impl SendQueue {
+    pub fn with_capacity(bytes: usize) -> Self {
         Self { buffer: Vec::with_capacity(bytes), ..Self::default() }
     }
 
-    /// Appends a call as one record.
-    pub fn call<P: Procedure>(&mut self, xid: u32, credentials: &Credentials, arguments: &P) {
-        self.record(&Call::of::<P>(xid, credentials.clone()), arguments);
+    #[inline]
+    pub fn put(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
     }
 
-    /// Appends a record of one fragment.
-    #[inline]
-    pub fn record(&mut self, header: &impl Xdr, body: &impl Xdr) {
-        (LAST_FRAGMENT | (header.encoded_bytes() + body.encoded_bytes()) as u32).encode(self);
-        header.encode(self);
-        body.encode(self);
+    /// Appends the chunks, without a copy if together they are large.
+    pub fn share(&mut self, chunks: &[Bytes]) {
+        let bytes: usize = chunks.iter().map(Bytes::len).sum();
+        if bytes <= COPY_BYTES_MAX {
+            return chunks.iter().for_each(|chunk| self.put(chunk));
+        }
+        self.payloads.extend(chunks.iter().map(|chunk| (self.buffer.len(), chunk.clone())));
+        self.payload_bytes += bytes;
     }
 
     /// The size of the buffer, used or not.
@@ -57,7 +55,7 @@ impl Encoder {
     }
 
     /// What precedes the first shared payload, and the rest. Nothing is copied.
-    pub(crate) fn into_parts(self) -> (Bytes, Vec<Bytes>) {
+    pub fn into_parts(self) -> (Bytes, Vec<Bytes>) {
         let (mut buffer, mut rest) = (Bytes::from(self.buffer), Vec::new());
         for (position, payload) in self.payloads.into_iter().rev() {
             rest.extend([buffer.split_off(position), payload].into_iter().filter(|part| !part.is_empty()));
@@ -77,23 +75,7 @@ impl Encoder {
     }
 }
 
-impl Sink for Encoder {
-    #[inline]
-    fn put(&mut self, bytes: &[u8]) {
-        self.buffer.put(bytes);
-    }
-
-    fn share(&mut self, chunks: &[Bytes]) {
-        let bytes: usize = chunks.iter().map(Bytes::len).sum();
-        if bytes <= COPY_BYTES_MAX {
-            return self.buffer.share(chunks);
-        }
-        self.payloads.extend(chunks.iter().map(|chunk| (self.buffer.len(), chunk.clone())));
-        self.payload_bytes += bytes;
-    }
-}
-
-impl Buf for Encoder {
+impl Buf for SendQueue {
     fn remaining(&self) -> usize {
         self.buffer.len() - self.sent + self.payload_bytes
     }

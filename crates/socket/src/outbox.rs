@@ -7,31 +7,27 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::task::{Context, Poll, ready};
 
 use bytes::Buf;
-use nix::libc::MSG_NOSIGNAL;
-use socket2::SockRef;
-use tokio::io::Interest;
-use tokio::net::TcpStream;
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
-use super::stall::Stall;
 use crate::limits::{PROBATION_BYTES, PROBATION_UNSENT_BYTES, TURN_REPLY_BYTES};
-use crate::wire::Encoder;
+use crate::stall::Stall;
+use crate::{SendQueue, Socket};
 
 /// Of one write. A megabyte in pieces of 16 KiB fits twice.
 const PARTS_MAX: usize = 128;
 
-thread_local!(static SPARE: Cell<Encoder> = Cell::default());
+thread_local!(static SPARE: Cell<SendQueue> = Cell::default());
 
 pub struct Outbox<'a> {
-    socket: &'a TcpStream,
-    output: &'a RefCell<Encoder>,
+    output: &'a RefCell<SendQueue>,
     total_sent_bytes: usize,
     pub stall: Stall,
 }
 
 impl<'a> Outbox<'a> {
-    pub fn new(socket: &'a TcpStream, output: &'a RefCell<Encoder>) -> io::Result<Self> {
-        SockRef::from(socket).set_tcp_notsent_lowat(PROBATION_UNSENT_BYTES)?;
-        Ok(Self { socket, output, total_sent_bytes: 0, stall: Stall::default() })
+    pub fn new(socket: &Socket, output: &'a RefCell<SendQueue>) -> io::Result<Self> {
+        socket.limit_unsent(PROBATION_UNSENT_BYTES)?;
+        Ok(Self { output, total_sent_bytes: 0, stall: Stall::default() })
     }
 
     pub fn unsent_bytes(&self) -> usize {
@@ -47,18 +43,17 @@ impl<'a> Outbox<'a> {
     /// Writes at most once, and says whether the socket took anything.
     ///
     /// A full socket becomes writable only when a third of it is free. `probe` sees a slow reader's progress sooner.
-    pub fn end_turn(&mut self, context: &mut Context, probe: bool) -> io::Result<bool> {
+    pub fn end_turn(&mut self, socket: &Socket, context: &mut Context, probe: bool) -> io::Result<bool> {
         let mut output = self.output.borrow_mut();
         let mut sent_bytes = 0;
         if output.has_remaining()
-            && let Poll::Ready(bytes) = self.poll_send(context, &output, probe)?
+            && let Poll::Ready(bytes) = poll_send(socket, context, &output, probe)?
         {
             sent_bytes = bytes;
             output.advance(bytes);
             self.stall.moved(bytes);
             if (self.total_sent_bytes..self.total_sent_bytes + bytes).contains(&PROBATION_BYTES) {
-                // Zero stands for the system's default.
-                SockRef::from(self.socket).set_tcp_notsent_lowat(0)?;
+                socket.limit_unsent(0)?;
             }
             self.total_sent_bytes += bytes;
         }
@@ -73,21 +68,16 @@ impl<'a> Outbox<'a> {
         }
         Ok(sent_bytes > 0)
     }
+}
 
-    fn poll_send(&self, context: &mut Context, output: &Encoder, mut probe: bool) -> Poll<io::Result<usize>> {
-        let mut parts = [IoSlice::new(&[]); PARTS_MAX];
-        let count = output.chunks_vectored(&mut parts);
-        let send = || SockRef::from(self.socket).send_vectored_with_flags(&parts[..count], MSG_NOSIGNAL);
-        loop {
-            let result = if std::mem::take(&mut probe) {
-                send()
-            } else {
-                ready!(self.socket.poll_write_ready(context))?;
-                self.socket.try_io(Interest::WRITABLE, send)
-            };
-            if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-                return Poll::Ready(result);
-            }
+fn poll_send(socket: &Socket, context: &mut Context, output: &SendQueue, mut probe: bool) -> Poll<io::Result<usize>> {
+    let mut parts = [IoSlice::new(&[]); PARTS_MAX];
+    let count = output.chunks_vectored(&mut parts);
+    let send = || Ok(sendmsg(socket, &parts[..count], &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?);
+    loop {
+        let result = if std::mem::take(&mut probe) { send() } else { ready!(socket.poll_send(context, send)) };
+        if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            return Poll::Ready(result);
         }
     }
 }

@@ -6,14 +6,14 @@
 //!
 //! Newcomers join that queue one by one, so a crowd of them that will stall hardly delays the clients at work.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Buf;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
-use super::Link;
+use crate::SendQueue;
 use crate::limits::{ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, FORWARDED_RESERVE_BYTES, PATIENCE_MAX, PATIENCE_MIN};
 
 pub struct Budget {
@@ -43,13 +43,16 @@ impl Budget {
 
     /// For a call from another node: what connections can spare, or else the reserve, for which it may have to wait.
     pub async fn cover_forwarded(&self, bytes: usize) -> SemaphorePermit<'_> {
-        if self.can_spare(bytes)
-            && let Ok(permit) = self.free.try_acquire_many(bytes as u32)
-        {
+        if let Some(permit) = self.spare(bytes) {
             return permit;
         }
         let bytes = bytes.min(FORWARDED_RESERVE_BYTES) as u32;
         self.forwarded_reserve.acquire_many(bytes).await.expect("the semaphore is never closed")
+    }
+
+    /// For what only makes a connection faster. It is never from the last quarter.
+    pub fn spare(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        self.can_spare(bytes).then(|| self.free.try_acquire_many(bytes as u32).ok()).flatten()
     }
 
     fn can_spare(&self, bytes: usize) -> bool {
@@ -61,7 +64,7 @@ impl Budget {
 pub struct Account<'a> {
     budget: &'a Budget,
     /// Its unsent replies count too.
-    link: &'a Link,
+    output: &'a RefCell<SendQueue>,
     charged_bytes: &'a Cell<usize>,
     grant: SemaphorePermit<'a>,
     /// It has never had essential memory. One that has, and asks again, has finished what that was for.
@@ -81,9 +84,9 @@ impl Drop for Charge<'_> {
 }
 
 impl<'a> Account<'a> {
-    pub fn new(budget: &'a Budget, link: &'a Link, charged_bytes: &'a Cell<usize>) -> Self {
+    pub fn new(budget: &'a Budget, output: &'a RefCell<SendQueue>, charged_bytes: &'a Cell<usize>) -> Self {
         let grant = budget.free.try_acquire_many(0).expect("the semaphore is never closed");
-        Self { budget, link, charged_bytes, grant, newcomer: true }
+        Self { budget, output, charged_bytes, grant, newcomer: true }
     }
 
     pub fn charge(&self, bytes: usize) -> Charge<'a> {
@@ -93,7 +96,7 @@ impl<'a> Account<'a> {
 
     /// Makes sure that `bytes` more are covered, if that needs no wait. `essential` may use the last quarter.
     pub fn cover(&mut self, bytes: usize, essential: bool) -> bool {
-        let missing = self.missing_bytes(bytes);
+        let missing = self.missing_bytes(bytes, essential);
         if missing == 0 {
             return true;
         }
@@ -112,7 +115,7 @@ impl<'a> Account<'a> {
                 self.0.fetch_sub(self.1, Relaxed);
             }
         }
-        let missing = self.missing_bytes(bytes);
+        let missing = self.missing_bytes(bytes, true);
         self.budget.wanted_bytes.fetch_add(missing, Relaxed);
         let _wanted = Wanted(&self.budget.wanted_bytes, missing);
         let _turn = if std::mem::take(&mut self.newcomer) { Some(self.budget.turnstile.lock().await) } else { None };
@@ -134,10 +137,12 @@ impl<'a> Account<'a> {
     }
 
     fn held_bytes(&self) -> usize {
-        self.charged_bytes.get() + self.link.output.borrow().remaining()
+        self.charged_bytes.get() + self.output.borrow().remaining()
     }
 
-    fn missing_bytes(&self, bytes: usize) -> usize {
+    /// One request that is larger than the last quarter counts as that, or it might never run.
+    fn missing_bytes(&self, bytes: usize, essential: bool) -> usize {
+        let bytes = if essential { bytes.min(self.budget.total_bytes / 4) } else { bytes };
         (self.held_bytes() + bytes).saturating_sub(ALLOWANCE_BYTES + self.grant.num_permits())
     }
 }

@@ -11,13 +11,11 @@ use std::{io, mem};
 
 use bytes::{BufMut, Bytes};
 use tokio::io::AsyncReadExt;
-use tokio::net::tcp::ReadHalf;
 
-use super::Closed;
-use super::budget::{Account, Charge};
-use super::stall::Stall;
-use crate::limits::{LARGE_RECORD_BYTES, RECEIVE_BYTES, RECORD_BYTES_MAX, SMALL_BYTES};
-use crate::wire::{Frame, Framer};
+use crate::budget::{Account, Charge};
+use crate::limits::{LARGE_RECORD_BYTES, RECEIVE_BYTES, SMALL_BYTES};
+use crate::stall::Stall;
+use crate::{Closed, Frame, Framer, Socket};
 
 thread_local!(static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
 
@@ -42,14 +40,14 @@ impl Pause {
     }
 }
 
-pub enum Received<'a> {
-    Record(Bytes, Option<Rc<Charge<'a>>>),
+pub enum Received<'a, R> {
+    Record(R, Option<Rc<Charge<'a>>>),
     Nothing(Pause),
 }
 
-pub struct Inbox<'a> {
-    socket: ReadHalf<'a>,
-    framer: Framer,
+pub struct Inbox<'a, F> {
+    pub socket: &'a mut Socket,
+    framer: F,
     /// The rest of the last read.
     input: Bytes,
     input_charge: Option<Rc<Charge<'a>>>,
@@ -58,19 +56,22 @@ pub struct Inbox<'a> {
     streaming: bool,
     /// Nothing more is read from the socket.
     pub ended: bool,
+    /// The socket was read to its end.
+    pub is_abandoned: bool,
     pub stall: Stall,
 }
 
-impl<'a> Inbox<'a> {
-    pub fn new(socket: ReadHalf<'a>) -> Self {
+impl<'a, F: Framer> Inbox<'a, F> {
+    pub fn new(socket: &'a mut Socket, framer: F) -> Self {
         Self {
             socket,
-            framer: Framer::new(RECORD_BYTES_MAX),
+            framer,
             input: Bytes::new(),
             input_charge: None,
             room_charge: None,
             streaming: false,
             ended: false,
+            is_abandoned: false,
             stall: Stall::default(),
         }
     }
@@ -79,18 +80,24 @@ impl<'a> Inbox<'a> {
         self.framer.is_midway()
     }
 
-    /// Reads the socket at most `reads_max` times. `idle` says that the connection has nothing in flight.
+    /// Gives no more records, not even those that have been read.
+    pub fn close(&mut self) {
+        (self.input, self.input_charge, self.ended) = (Bytes::new(), None, true);
+    }
+
+    /// Reads the socket at most `reads_max` times. `idle` says that the connection has nothing in flight, and
+    /// `expecting` that what it has cannot end without more input.
     pub fn next(
         &mut self,
         context: &mut Context,
         account: &mut Account<'a>,
-        idle: bool,
+        (idle, expecting): (bool, bool),
         mut reads_max: usize,
-    ) -> Result<Received<'a>, Closed> {
+    ) -> Result<Received<'a, F::Record>, Closed> {
         let gathered_bytes = self.framer.gathered_bytes();
         let pause = loop {
             let frame = self.framer.next(&mut self.input)?;
-            if frame == Frame::NeedsInput {
+            if let Frame::NeedsInput = frame {
                 (self.input, self.input_charge) = (Bytes::new(), None);
             }
             match frame {
@@ -98,17 +105,17 @@ impl<'a> Inbox<'a> {
                 // A peer gets no memory for a mere announcement.
                 Frame::NeedsInput | Frame::NeedsRoom { arrived: false, .. } if self.ended => break Pause::End,
                 Frame::NeedsInput | Frame::NeedsRoom { arrived: false, .. }
-                    if self.socket.as_ref().poll_read_ready(context)?.is_pending() =>
+                    if self.socket.poll_read_ready(context)?.is_pending() =>
                 {
                     break Pause::Peer;
                 }
-                Frame::NeedsRoom { bytes, .. } if account.cover(bytes, idle) => {
+                Frame::NeedsRoom { bytes, .. } if account.cover(bytes, idle) || expecting => {
                     self.room_charge = Some(account.charge(bytes));
                     self.framer.make_room();
                 }
                 Frame::NeedsRoom { bytes, .. } => break Pause::for_memory(bytes, idle),
                 Frame::NeedsInput if reads_max == 0 => break Pause::Turn,
-                Frame::NeedsInput if self.receive(context, account, idle)? => reads_max -= 1,
+                Frame::NeedsInput if self.receive(context, account, idle || expecting)? => reads_max -= 1,
                 Frame::NeedsInput => break Pause::Full,
             }
         };
@@ -116,19 +123,21 @@ impl<'a> Inbox<'a> {
         Ok(Received::Nothing(pause))
     }
 
-    fn deliver(&mut self, record: Bytes, account: &Account<'a>) -> Received<'a> {
-        self.streaming = record.len() >= LARGE_RECORD_BYTES;
+    fn deliver(&mut self, record: F::Record, account: &Account<'a>) -> Received<'a, F::Record> {
+        let bytes = record.as_ref().len();
+        self.streaming = bytes >= LARGE_RECORD_BYTES;
         self.stall.end();
-        let own_charge = self.room_charge.take().map(|_| Rc::new(account.charge(record.len())));
+        let own_charge = self.room_charge.take().map(|_| Rc::new(account.charge(bytes)));
         Received::Record(record, own_charge.or_else(|| self.input_charge.clone()))
     }
 
-    /// Reads once, unless there is no memory for it.
-    fn receive(&mut self, context: &mut Context, account: &mut Account<'a>, idle: bool) -> io::Result<bool> {
+    /// Reads once, unless there is no memory for it and it is not `needed`.
+    fn receive(&mut self, context: &mut Context, account: &mut Account<'a>, needed: bool) -> io::Result<bool> {
         // Tokio takes a short read as the sign of an empty socket, which saves the call that would only fail.
         let mut read = |mut target: &mut dyn BufMut| {
-            let result = pin!(self.socket.read_buf(&mut target)).poll(context)?;
-            self.ended = result == Poll::Ready(0);
+            let result = pin!(self.socket.stream().read_buf(&mut target)).poll(context)?;
+            self.is_abandoned = result == Poll::Ready(0);
+            self.ended = self.is_abandoned;
             io::Result::Ok(())
         };
         if let Some(mut gap) = self.framer.gap(if self.streaming { 1 } else { LARGE_RECORD_BYTES / 2 }) {
@@ -136,7 +145,7 @@ impl<'a> Inbox<'a> {
         }
         let bytes = if !self.streaming && account.cover(RECEIVE_BYTES, false) {
             RECEIVE_BYTES
-        } else if idle || account.cover(SMALL_BYTES, false) {
+        } else if needed || account.cover(SMALL_BYTES, false) {
             SMALL_BYTES
         } else {
             return Ok(false);

@@ -55,7 +55,7 @@ impl Roster {
     }
 
     /// `None` after a stop. At the limit the quietest connection goes, so that idle ones cannot lock others out.
-    pub(super) fn admit(&self) -> Option<(Seat<'_>, Signals)> {
+    pub fn admit(&self) -> Option<(Seat<'_>, Signals)> {
         let mut members = self.members.lock();
         if *self.stopping.borrow() {
             return None;
