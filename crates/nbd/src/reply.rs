@@ -1,0 +1,93 @@
+//! Encodes the outcome of a request as one simple reply or one chunk.
+
+use weft_socket::{Closed, SendQueue};
+use weft_volume::{Chunks, Error, Run};
+
+use crate::handshake::ALLOCATION_CONTEXT;
+use crate::limits::MESSAGE_BYTES_MAX;
+use crate::wire::error::{EINVAL, EIO, ENOSPC, EOVERFLOW, EPERM};
+use crate::wire::{Chunk, DataHead, ErrorHead, Extent, Request, SimpleReply, chunk, chunk_flag, command, state};
+
+pub enum Answer {
+    Done,
+    /// All that a read asked for, and not nothing.
+    Data(Chunks),
+    Map(Vec<Run>),
+}
+
+#[derive(Clone)]
+pub enum Fault {
+    Invalid(&'static str),
+    Volume(Error),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Volume(error)
+    }
+}
+
+pub struct Reply<'a> {
+    pub output: &'a mut SendQueue,
+    pub request: &'a Request,
+    pub is_structured: bool,
+}
+
+impl Reply<'_> {
+    /// Fails if there must be no reply.
+    pub fn send(mut self, outcome: Result<Answer, Fault>) -> Result<(), Closed> {
+        let Request { command, offset, length, .. } = *self.request;
+        match outcome {
+            Ok(Answer::Done) if self.is_structured && command == command::READ => self.chunk(chunk::NONE, &[], 0),
+            Ok(Answer::Done) => self.simple(0),
+            Ok(Answer::Data(data)) => {
+                if self.is_structured {
+                    self.chunk(chunk::OFFSET_DATA, &DataHead { offset }.encode(), length as usize);
+                } else {
+                    self.simple(0);
+                }
+                self.output.share(&data);
+            }
+            Ok(Answer::Map(runs)) => {
+                self.chunk(chunk::BLOCK_STATUS, &ALLOCATION_CONTEXT.encode(), runs.len() * Extent::BYTES);
+                for Run { bytes, is_hole } in runs {
+                    let state = if is_hole { state::HOLE | state::ZERO } else { 0 };
+                    self.output.put(&Extent { length: bytes as u32, state }.encode());
+                }
+            }
+            Err(Fault::Invalid(text)) => self.error(EINVAL, text),
+            Err(Fault::Volume(error)) => {
+                let number = match error {
+                    Error::Ended(ending) => return Err(Closed::because(ending)),
+                    Error::OutOfRange if matches!(command, command::WRITE | command::WRITE_ZEROES) => ENOSPC,
+                    Error::TooLarge if self.is_structured && command == command::READ => EOVERFLOW,
+                    Error::OutOfRange | Error::TooLarge => EINVAL,
+                    Error::NoSpace => ENOSPC,
+                    Error::Denied(_) => EPERM,
+                    _ => EIO,
+                };
+                self.error(number, &error.to_string());
+            }
+        }
+        Ok(())
+    }
+
+    fn error(&mut self, error: u32, text: &str) {
+        if !self.is_structured {
+            return self.simple(error);
+        }
+        let text = &text[..text.floor_char_boundary(MESSAGE_BYTES_MAX)];
+        self.chunk(chunk::ERROR, &ErrorHead { error, length: text.len() as u16 }.encode(), text.len());
+        self.output.put(text.as_bytes());
+    }
+
+    fn simple(&mut self, error: u32) {
+        self.output.put(&SimpleReply { error, cookie: self.request.cookie }.encode());
+    }
+
+    fn chunk(&mut self, kind: u16, head: &[u8], following_bytes: usize) {
+        let (cookie, length) = (self.request.cookie, (head.len() + following_bytes) as u32);
+        self.output.put(&Chunk { flags: chunk_flag::DONE, kind, cookie, length }.encode());
+        self.output.put(head);
+    }
+}
