@@ -12,11 +12,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use weft_node::{
-    AddressInfo, DiskInfo, Drain, FloatingAddress, LockClient, Locks, NewDisk, NodeInfo, Part, ShareChange, ShareInfo,
-    ShareName,
+    AddressInfo, DiskInfo, Drain, FloatingAddress, LockClient, Locks, NewDisk, NodeInfo, Part, Resize, SOCKET_NAME,
+    ShareChange, ShareInfo, StoreName, VolumeChange, VolumeInfo, unix,
 };
 
-use crate::{CHANGE_TIMEOUT, Failure, Freed, Home, NewAddresses, PREFIX, READ_TIMEOUT, Status, socket};
+use crate::{CHANGE_TIMEOUT, Failure, Freed, Home, NewAddresses, PREFIX, READ_TIMEOUT, Status};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -50,32 +50,61 @@ impl Client {
         self.ask(Method::GET, "shares", ()).await
     }
 
-    pub async fn share(&self, name: &ShareName) -> Result<ShareInfo, ClientError> {
+    pub async fn share(&self, name: &StoreName) -> Result<ShareInfo, ClientError> {
         self.ask(Method::GET, &format!("shares/{name}"), ()).await
     }
 
-    pub async fn create_share(&self, name: &ShareName, change: &ShareChange) -> Result<ShareInfo, ClientError> {
+    pub async fn create_share(&self, name: &StoreName, change: &ShareChange) -> Result<ShareInfo, ClientError> {
         self.ask(Method::POST, &format!("shares/{name}"), change).await
     }
 
-    pub async fn set_share(&self, name: &ShareName, change: &ShareChange) -> Result<ShareInfo, ClientError> {
+    pub async fn set_share(&self, name: &StoreName, change: &ShareChange) -> Result<ShareInfo, ClientError> {
         self.ask(Method::PATCH, &format!("shares/{name}"), change).await
     }
 
-    pub async fn delete_share(&self, name: &ShareName) -> Result<(), ClientError> {
+    pub async fn delete_share(&self, name: &StoreName) -> Result<(), ClientError> {
         self.ask(Method::DELETE, &format!("shares/{name}"), ()).await
     }
 
     /// To the node with this id, or to any.
-    pub async fn move_share(&self, name: &ShareName, node: Option<String>) -> Result<ShareInfo, ClientError> {
+    pub async fn move_share(&self, name: &StoreName, node: Option<String>) -> Result<ShareInfo, ClientError> {
         self.ask(Method::PUT, &format!("shares/{name}/home"), Home { node }).await
     }
 
-    pub async fn locks(&self, share: &ShareName) -> Result<Locks, ClientError> {
+    pub async fn volumes(&self) -> Result<Vec<VolumeInfo>, ClientError> {
+        self.ask(Method::GET, "volumes", ()).await
+    }
+
+    pub async fn volume(&self, name: &StoreName) -> Result<VolumeInfo, ClientError> {
+        self.ask(Method::GET, &format!("volumes/{name}"), ()).await
+    }
+
+    pub async fn create_volume(&self, name: &StoreName, change: &VolumeChange) -> Result<VolumeInfo, ClientError> {
+        self.ask(Method::POST, &format!("volumes/{name}"), change).await
+    }
+
+    pub async fn set_volume(&self, name: &StoreName, change: &VolumeChange) -> Result<VolumeInfo, ClientError> {
+        self.ask(Method::PATCH, &format!("volumes/{name}"), change).await
+    }
+
+    pub async fn resize_volume(&self, name: &StoreName, resize: Resize) -> Result<VolumeInfo, ClientError> {
+        self.ask(Method::PUT, &format!("volumes/{name}/size"), resize).await
+    }
+
+    /// To the node with this id, or to any.
+    pub async fn move_volume(&self, name: &StoreName, node: Option<String>) -> Result<VolumeInfo, ClientError> {
+        self.ask(Method::PUT, &format!("volumes/{name}/home"), Home { node }).await
+    }
+
+    pub async fn delete_volume(&self, name: &StoreName) -> Result<(), ClientError> {
+        self.ask(Method::DELETE, &format!("volumes/{name}"), ()).await
+    }
+
+    pub async fn locks(&self, share: &StoreName) -> Result<Locks, ClientError> {
         self.ask(Method::GET, &format!("shares/{share}/locks"), ()).await
     }
 
-    pub async fn free_locks(&self, share: &ShareName, client: LockClient) -> Result<usize, ClientError> {
+    pub async fn free_locks(&self, share: &StoreName, client: LockClient) -> Result<usize, ClientError> {
         self.ask(Method::DELETE, &format!("shares/{share}/locks/{client}"), ()).await.map(|Freed { freed }| freed)
     }
 
@@ -132,7 +161,7 @@ impl Client {
     ) -> Result<T, ClientError> {
         let no_answer =
             |cause: &dyn std::fmt::Display| ClientError::NoAnswer(self.directory.clone(), cause.to_string());
-        let stream = socket::connect(&self.directory).await.map_err(|error| match error.kind() {
+        let stream = unix::connect(&self.directory, SOCKET_NAME).await.map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::ConnectionRefused => {
                 ClientError::NotRunning(self.directory.clone())
             }

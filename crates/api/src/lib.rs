@@ -6,7 +6,6 @@
 mod client;
 mod routes;
 mod server;
-mod socket;
 mod tls;
 mod token;
 
@@ -41,7 +40,7 @@ pub struct Status {
     pub api_fingerprint: Option<String>,
 }
 
-/// The id of the node that a share is tied to, or none.
+/// The id of the node that a share or volume is tied to, or none.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Home {

@@ -13,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{self, get, post, put};
 use axum::{Json, Router};
 use serde::de::DeserializeOwned;
-use weft_node::{Drain, Error, Locks, NewDisk, Node, Part, ShareChange, ShareInfo, ShareName, TOKEN_NAME};
+use weft_node::{Drain, Error, Locks, NewDisk, Node, Part, ShareChange, ShareInfo, StoreName, TOKEN_NAME, VolumeInfo};
 
 use crate::token::Token;
 use crate::{BODY_BYTES_MAX, Failure, Freed, Home, NewAddresses, PREFIX, REQUEST_TIMEOUT, Status};
@@ -38,12 +38,16 @@ pub fn router(
         .route("/addresses", get(async |State(node): Shared| Json(node.addresses().await)).post(add_addresses))
         .route("/addresses/{address}", routing::delete(remove_address))
         .route("/scrub", post(scrub))
+        .merge(volumes())
         .merge(leaving("/nodes", Part::Node))
         .merge(leaving("/disks", Part::Disk));
     Router::new()
         .nest(PREFIX, routes)
         .fallback(async || {
-            Refusal(StatusCode::NOT_FOUND, format!("no such path; try {PREFIX}/status, /shares, /nodes or /disks"))
+            Refusal(
+                StatusCode::NOT_FOUND,
+                format!("no such path; try {PREFIX}/status, /shares, /volumes, /nodes or /disks"),
+            )
         })
         .method_not_allowed_fallback(async |method: Method| {
             Refusal(StatusCode::METHOD_NOT_ALLOWED, format!("this path does not take {method}"))
@@ -119,6 +123,30 @@ async fn scrub(State(node): Shared) -> Result<StatusCode, Refusal> {
     done(node.start_scrub().await)
 }
 
+fn volumes() -> Router<Arc<Node>> {
+    const SETTINGS: &str = "a volume's settings";
+    let info = |volume: Result<VolumeInfo, Error>| volume.map(Json).map_err(Refusal::from);
+    let create = move |State(node): Shared, Name(name), request| async move {
+        info(node.create_volume(name, body(request, SETTINGS).await?).await).map(|it| (StatusCode::CREATED, it))
+    };
+    let set = move |State(node): Shared, Name(name), request| async move {
+        info(node.set_volume(name, body(request, SETTINGS).await?).await)
+    };
+    let resize = move |State(node): Shared, Name(name), request| async move {
+        info(node.resize_volume(name, body(request, "a size").await?).await)
+    };
+    let tie = move |State(node): Shared, Name(name), request| async move {
+        info(node.move_volume(name, body::<Home>(request, "a node's id").await?.node).await)
+    };
+    let show = move |State(node): Shared, Name(name)| async move { info(node.volume(name).await) };
+    let delete = async |State(node): Shared, Name(name)| done(node.delete_volume(name).await);
+    Router::new()
+        .route("/volumes", get(async |State(node): Shared| Json(node.volumes().await)))
+        .route("/volumes/{name}", get(show).post(create).patch(set).delete(delete))
+        .route("/volumes/{name}/size", put(resize))
+        .route("/volumes/{name}/home", put(tie))
+}
+
 /// Nodes and disks are drained and removed alike.
 fn leaving(path: &str, part: fn(String) -> Part) -> Router<Arc<Node>> {
     let progress = |drain: Result<Drain, Error>| drain.map(Json).map_err(Refusal::from);
@@ -165,7 +193,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
     }
 }
 
-struct Name(ShareName);
+struct Name(StoreName);
 
 impl<S: Send + Sync> FromRequestParts<S> for Name {
     type Rejection = Refusal;

@@ -13,9 +13,8 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use weft_node::{DataDirectory, Error, Node, Port, SOCKET_NAME, Service, Sockets, TOKEN_NAME, accept, reachable};
+use weft_node::{DataDirectory, Error, Node, Port, SOCKET_NAME, Service, Sockets, TOKEN_NAME, accept, reachable, unix};
 
-use crate::socket;
 use crate::tls::{CERTIFICATE_NAME, KEY_NAME, Tls};
 use crate::token::Token;
 use crate::{CLOSING_PATIENCE, CONNECTIONS_MAX, HEADER_BYTES_MAX, REQUEST_TIMEOUT, Status, routes};
@@ -60,7 +59,7 @@ impl Api {
             tls,
             tcp: tcp.collect::<Result<_, _>>().map_err(Error::cannot("listen for the API"))?,
             token: Token::load(path).map_err(Error::cannot(format!("use {:?}", path.join(TOKEN_NAME))))?,
-            unix: socket::listen(path)
+            unix: unix::listen(path, SOCKET_NAME)
                 .map_err(Error::cannot(format!("listen on {:?}", path.join(SOCKET_NAME))))?
                 .into(),
             accepting: JoinSet::new(),
@@ -129,6 +128,6 @@ impl Api {
 
 impl Drop for Api {
     fn drop(&mut self) {
-        let _ = socket::remove(self.directory.path());
+        let _ = unix::remove(self.directory.path(), SOCKET_NAME);
     }
 }

@@ -1,6 +1,7 @@
 //! What only one node knows or can do, and how the others ask it. Every call has a deadline.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::future::{LocalBoxFuture, join, join_all};
@@ -8,11 +9,13 @@ use serde::{Deserialize, Serialize};
 use weft_coordinator::record::Record;
 use weft_fabric::{DiskId, NodeId};
 use weft_transport::{Handler, Lane, Message, Network, Service};
+use weft_volume::Protocol;
 
 use crate::affected::Affected;
 use crate::catalogue::Slot;
 use crate::limits::{DISK_ADDITION_PATIENCE, REPORT_PATIENCE, SHARE_TIMEOUT};
-use crate::share::Stage;
+use crate::served::Served;
+use crate::store::Stage;
 use crate::{DiskOption, Error, Node, addressed};
 
 #[derive(Serialize, Deserialize)]
@@ -23,9 +26,17 @@ enum Request {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scope {
-    Share(u64),
-    Shares,
-    SharesAndFiles,
+    /// The store with this id.
+    One(u64),
+    All,
+    /// Also what damage has hit.
+    AllAndDamage,
+}
+
+impl Scope {
+    fn covers(self, store: u64) -> bool {
+        !matches!(self, Self::One(id) if id != store)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,8 +58,10 @@ impl Record for Reply {
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
-    /// By id, for the shares that it owns: their use, or why they are not served.
-    pub shares: BTreeMap<u64, Result<Usage, String>>,
+    /// By id, for the stores that it owns: their use, or why they are not served.
+    pub stores: BTreeMap<u64, Result<Usage, String>>,
+    /// The connections that it has to volumes, by the volume's id and the client.
+    pub clients: BTreeMap<(u64, Protocol, Option<IpAddr>), usize>,
     pub affected: Affected,
     pub damaged_reads: u64,
     pub healed_reads: u64,
@@ -60,6 +73,7 @@ pub struct Usage {
     pub free_bytes: u64,
     pub files: u64,
     pub is_nearly_full: bool,
+    pub local_read_share: Option<f64>,
 }
 
 /// Of the nodes that answered.
@@ -117,39 +131,67 @@ impl Node {
     async fn report(&self, scope: Scope) -> Report {
         let (fabric, mut slots) = (self.fabric(), self.catalogue.list());
         slots.retain(|slot| fabric.holder(slot.record.shard).is_none_or(|holder| holder == fabric.node()));
-        slots.retain(|slot| !matches!(scope, Scope::Share(id) if id != slot.record.id));
+        slots.retain(|slot| scope.covers(slot.record.id));
         let usages = join_all(slots.iter().map(async |slot| (slot.record.id, self.usage(slot).await)));
         let affected =
-            async { if scope == Scope::SharesAndFiles { self.affected(&slots).await } else { Affected::default() } };
+            async { if scope == Scope::AllAndDamage { self.affected(&slots).await } else { Affected::default() } };
         let ((usages, affected), (damaged_reads, healed_reads)) = (join(usages, affected).await, fabric.bad_reads());
-        Report { shares: usages.into_iter().collect(), affected, damaged_reads, healed_reads }
+        let (stores, clients) = (usages.into_iter().collect(), self.clients(scope));
+        Report { stores, clients, affected, damaged_reads, healed_reads }
+    }
+
+    /// One that has hung up does not count, even if this node has yet to notice.
+    fn clients(&self, scope: Scope) -> BTreeMap<(u64, Protocol, Option<IpAddr>), usize> {
+        let mut clients = BTreeMap::new();
+        for listing in self.catalogue.volumes.list() {
+            let id = listing.description().id;
+            let attachments = if scope.covers(id) { listing.attachments() } else { Vec::new() };
+            for client in attachments.iter().map(|it| it.client()).filter(|client| (client.is_connected)()) {
+                *clients.entry((id, client.protocol, client.address.map(|it| it.to_canonical()))).or_default() += 1;
+            }
+        }
+        clients
     }
 
     async fn usage(&self, Slot { record, setback, .. }: &Slot) -> Result<Usage, String> {
-        let share = match (setback, self.catalogue.shares.by_id(record.id)) {
+        let served = match (setback, self.catalogue.served(record)) {
             (Some(setback), _) => return Err(setback.clone()),
             (None, None) if record.stage == Stage::Deleting => return Err("it is being deleted".into()),
             (None, None) => return Err("it is being opened".into()),
-            (None, Some(share)) => share,
+            (None, Some(served)) => served,
         };
-        let usage =
-            async { if record.is_part() { share.fs.usage_within(u64::MAX).await } else { share.fs.statfs().await } };
-        let usage = tokio::time::timeout(SHARE_TIMEOUT, usage).await;
-        let weft_fs::Usage { used_bytes, free_bytes, files, .. } =
-            usage.map_err(|_| "its disks do not answer")?.map_err(|error| error.to_string())?;
-        Ok(Usage { used_bytes, free_bytes, files, is_nearly_full: is_nearly_full(share.fs.shard().space()) })
+        let (shard, space) = (served.shard(), served.shard().space());
+        let (used_bytes, free_bytes, files) = match &served {
+            Served::Share(fs) => {
+                let usage =
+                    async { if record.is_part() { fs.usage_within(u64::MAX).await } else { fs.statfs().await } };
+                let usage = tokio::time::timeout(SHARE_TIMEOUT, usage).await;
+                let usage = usage.map_err(|_| "its disks do not answer")?.map_err(|error| error.to_string())?;
+                (usage.used_bytes, usage.free_bytes, usage.files)
+            }
+            Served::Volume(volume) => match shard.failure() {
+                Some(failure) => return Err(failure.to_string()),
+                None => (
+                    shard.stored_bytes().min(volume.size_bytes()),
+                    space.total_bytes.saturating_sub(space.used_bytes),
+                    0,
+                ),
+            },
+        };
+        let local_read_share = if let Served::Volume(volume) = &served { volume.local_read_share() } else { None };
+        Ok(Usage { used_bytes, free_bytes, files, is_nearly_full: is_nearly_full(space), local_read_share })
     }
 
     async fn affected(&self, slots: &[Slot]) -> Affected {
-        let mut troubled = self.fabric().health().await.troubled;
-        let troubled: BTreeMap<_, _> =
-            slots.iter().filter_map(|slot| Some((slot.record.id, troubled.remove(&slot.record.shard)?))).collect();
-        self.searches.keep_only(|share| troubled.contains_key(&share));
-        let search = async |(&share, extents)| match self.catalogue.shares.by_id(share) {
-            Some(share) => self.searches.affected(share, extents).await,
+        let mut extents = self.fabric().health().await.troubled;
+        let troubled = slots.iter().filter_map(|Slot { record, .. }| Some((record, extents.remove(&record.shard)?)));
+        let troubled = Vec::from_iter(troubled);
+        self.searches.keep_only(|store| troubled.iter().any(|(record, _)| record.id == store));
+        let search = async |(record, extents)| match self.catalogue.served(record) {
+            Some(served) => self.searches.affected(record, served, &extents).await,
             None => Affected::UNKNOWN,
         };
-        Affected::merge(join_all(troubled.iter().map(search)).await)
+        Affected::merge(join_all(troubled.into_iter().map(search)).await)
     }
 }
 

@@ -12,10 +12,10 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     NotFound(String),
-    /// A name, port or directory is taken.
+    /// A name, port or directory is taken, or a volume is in use.
     #[error("{0}")]
     Taken(String),
-    #[error("the pool is full; delete files or a share, or add a disk with weft disk add")]
+    #[error("the pool is full; delete files, a share or a volume, or add a disk with weft disk add")]
     NoSpace,
     /// A change may or may not have happened.
     #[error("{0}")]
@@ -53,6 +53,15 @@ impl From<weft_fabric::Error> for Error {
 impl From<weft_shard::Error> for Error {
     fn from(error: weft_shard::Error) -> Self {
         weft_fs::Error::from(error).into()
+    }
+}
+
+impl From<weft_volume::OpenError> for Error {
+    fn from(error: weft_volume::OpenError) -> Self {
+        match error {
+            weft_volume::OpenError::Shard(error) => error.into(),
+            _ => Self::Failed(error.to_string()),
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use weft_fabric::Health;
 
 use crate::affected::Affected;
 use crate::limits::DISK_MIN;
+use crate::store::{Kind, StoreRecord};
 use crate::{DiskCondition, DiskInfo, NodeInfo, NodeState};
 
 pub const ETCD_UNREACHABLE: &str = "this node cannot reach etcd, so nothing can fail over, heal or be changed, \
@@ -64,14 +65,19 @@ pub fn disk_warnings(disks: &[DiskInfo], is_clustered: bool) -> impl Iterator<It
 
 pub fn damage_warnings(health: &Health, affected: &Affected) -> impl Iterator<Item = String> {
     // An extent stays marked until the cleaner has emptied it, which may be long after its files were restored.
-    let damaged_extents = if affected.files.is_empty() && !affected.is_partial { 0 } else { health.damaged_extents };
+    let is_harmless = affected.files.is_empty() && affected.volumes.is_empty() && !affected.is_partial;
+    let damaged_extents = if is_harmless { 0 } else { health.damaged_extents };
     let findings = [
         (health.lost_extents, ["extent has", "extents have"], "no copy on a working disk; bring the disks back"),
         (damaged_extents, ["extent is", "extents are"], "damaged in every copy; restore the affected files"),
         (health.damaged_reads, ["read", "reads"], "found no good copy; weft scrub finds all the affected files"),
         (health.healed_reads, ["read", "reads"], "found a bad copy and used another; a disk may be failing"),
     ];
-    findings.into_iter().filter_map(|(count, subject, finding)| counted(count, subject, finding))
+    let hit = |name| {
+        format!("volume {name} has data that no disk gives; bring back any missing disk, or restore it from a backup")
+    };
+    let findings = findings.into_iter().filter_map(|(count, subject, finding)| counted(count, subject, finding));
+    findings.chain(affected.volumes.iter().map(hit))
 }
 
 /// `None` for none.
@@ -88,27 +94,29 @@ pub fn degraded_warning(health: &Health) -> Option<String> {
     counted(health.degraded_extents, ["extent lacks", "extents lack"], &format!("a copy, and will get one {outlook}"))
 }
 
-pub fn waiting_warning(shares: &[String], health: &Health, min_copies: u8) -> Option<String> {
-    let shares = match shares {
-        [] => return None,
-        [one] => format!("share {one}"),
-        several => format!("{} shares", several.len()),
+pub fn waiting_warning(waiting: &[&StoreRecord], health: &Health, min_copies: u8) -> Option<String> {
+    let some = |kind| match Vec::from_iter(waiting.iter().filter(|record| record.kind() == kind))[..] {
+        [] => None,
+        [one] => Some(one.to_string()),
+        ref several => Some(format!("{} {kind}s", several.len())),
     };
+    let stores =
+        [Kind::Share, Kind::Volume].into_iter().filter_map(some).reduce(|one, other| one + " and " + &other)?;
     Some(match health.places {
-        0 => format!("writes to {shares} wait, as no disk takes them; add one with weft disk add"),
+        0 => format!("writes to {stores} wait, as no disk takes them; add one with weft disk add"),
         places => format!(
-            "writes to {shares} wait, as too few nodes are healthy ({places}) for --min-copies {min_copies}; \
+            "writes to {stores} wait, as too few nodes are healthy ({places}) for --min-copies {min_copies}; \
              bring a node back, or add one"
         ),
     })
 }
 
-/// For a share that is nearly full although the pool is not.
-pub fn uneven_warning(share: &str, disks: &[DiskInfo], health: &Health) -> String {
+/// For a store that is nearly full although the pool is not.
+pub fn uneven_warning(store: &StoreRecord, disks: &[DiskInfo], health: &Health) -> String {
     let working = disks.iter().filter(|disk| disk.state == DiskCondition::Healthy);
     let limit = working.min_by_key(|disk| disk.total_bytes.saturating_sub(disk.used_bytes));
     format!(
-        "share {share} is more than 90% full, as each copy needs a {} of its own and {} has little room; \
+        "{store} is more than 90% full, as each copy needs a {} of its own and {} has little room; \
          delete files, or add a disk with weft disk add",
         if health.is_spread { "node" } else { "device" },
         limit.map_or("a disk".into(), |disk| named(disk, health.is_spread))
@@ -135,7 +143,7 @@ pub fn protection(health: &Health, disks: &[DiskInfo], is_coordinator_exposed: b
         (_, ..2) => "there is one copy; add a disk on another device with weft disk add",
         _ if is_coordinator_exposed => "the coordinator is on only one device",
         _ if health.degraded_extents > 0 => "some data is still waiting for its second copy",
-        _ => "a share asks for one copy",
+        _ => "a share or volume asks for one copy",
     };
     format!("survives a crash or a power loss, but not the failure of a {one} ({but})")
 }

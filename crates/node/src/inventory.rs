@@ -11,7 +11,7 @@ use crate::Error;
 use crate::disk_option::{class_name, resolve};
 use crate::disks::Pool;
 use crate::limits::ID_PREFIX_BYTES_MIN;
-use crate::share::ShareRecord;
+use crate::store::{Kind, StoreRecord};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeInfo {
@@ -26,6 +26,7 @@ pub struct NodeInfo {
     pub is_local: bool,
     /// How many it owns.
     pub shares: usize,
+    pub volumes: usize,
     pub disks: usize,
     /// These two are the sums over its disks.
     pub total_bytes: u64,
@@ -132,17 +133,18 @@ fn only<'a, T>(
 }
 
 /// In the order of their names.
-pub fn node_infos(pool: &Pool, shares: &[ShareRecord]) -> Vec<NodeInfo> {
+pub fn node_infos(pool: &Pool, stores: &[StoreRecord]) -> Vec<NodeInfo> {
     let (fabric, disks) = (&pool.fabric, pool.all_disks());
-    let holders = Vec::from_iter(shares.iter().filter_map(|share| fabric.holder(share.shard)));
+    let holders = Vec::from_iter(stores.iter().map(|store| (fabric.holder(store.shard), store.kind())));
     let info = |node: NodeStatus| {
         let disks = || disks.iter().filter(|disk| disk.node == node.id);
-        let shares = holders.iter().filter(|&&holder| holder == node.id).count();
+        let [shares, volumes] = [Kind::Share, Kind::Volume]
+            .map(|kind| holders.iter().filter(|&&held| held == (Some(node.id), kind)).count());
         let state = match node {
             NodeStatus { down_seconds: Some(_), .. } => NodeState::Down,
             NodeStatus { is_reached: false, .. } => NodeState::Unreachable,
             NodeStatus { is_draining: false, .. } => NodeState::Up,
-            _ if shares > 0 || disks().any(|disk| disk.is_needed) => NodeState::Draining,
+            _ if shares + volumes > 0 || disks().any(|disk| disk.is_needed) => NodeState::Draining,
             _ => NodeState::Drained,
         };
         NodeInfo {
@@ -150,6 +152,7 @@ pub fn node_infos(pool: &Pool, shares: &[ShareRecord]) -> Vec<NodeInfo> {
             state,
             is_local: node.id == fabric.node(),
             shares,
+            volumes,
             disks: disks().count(),
             total_bytes: disks().map(|disk| disk.capacity_bytes).sum(),
             used_bytes: disks().map(|disk| disk.used_bytes).sum(),

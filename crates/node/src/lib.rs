@@ -1,9 +1,10 @@
-//! One node: it opens a data directory and its disks, keeps the shares open, and serves them.
+//! One node: it opens a data directory and its disks, keeps the shares and volumes open, and serves them.
 //!
 //! The engine's background work and all administration run on the first core. Connections go to every core.
 
 mod addressed;
 mod affected;
+mod block;
 mod calls;
 mod catalogue;
 mod check;
@@ -19,6 +20,7 @@ mod floating;
 mod inventory;
 mod limits;
 mod listen;
+mod locality;
 mod locks;
 mod membership;
 mod migrate;
@@ -27,12 +29,20 @@ mod nfs;
 mod node;
 mod pool_requests;
 mod recover;
+mod served;
 mod share;
 mod share_requests;
 mod status;
 mod storage;
+mod store;
+mod store_requests;
 mod supervisor;
+pub mod unix;
+mod volume;
+mod volume_changes;
+mod volume_requests;
 
+pub use block::BlockAccess;
 pub use catalogue::Catalogue;
 pub use check::{CheckReport, check};
 pub use cluster::{ClusterAccess, ClusterOptions};
@@ -49,9 +59,12 @@ pub use migrate::migrate;
 pub use mounting::{Invitation, NfsAccess, NfsMount, reachable};
 pub use node::{Node, Options};
 pub use pool_requests::{Drain, Part};
-pub use recover::{Recovery, RecoveryOptions, recover};
-pub use share::{ShareChange, ShareInfo, ShareName};
+pub use recover::{Recovered, Recovery, RecoveryOptions, recover};
+pub use share::{ShareChange, ShareInfo};
 pub use status::{Service, Status};
+pub use store::{Kind, Placement, StoreName};
+pub use volume::{Resize, VolumeChange, VolumeClient, VolumeInfo};
 pub use weft_disk::IoMode;
 pub use weft_etcd::Options as EtcdOptions;
 pub use weft_transport::{ClusterKey, PORT as PEER_PORT};
+pub use weft_volume::{Chap, SECTOR_BYTES};

@@ -1,5 +1,6 @@
 //! The node's limits and timeouts, with their reasons, and how it divides its memory.
 
+use std::ops::RangeInclusive;
 use std::sync::Weak;
 use std::time::Duration;
 
@@ -12,8 +13,14 @@ use crate::Error;
 
 /// Every share is opened at each start, which has two seconds. Each part of a distributed one counts too.
 pub const SHARES_MAX: usize = 1000;
+/// Each has a socket on every node, and a line in each answer to status.
+pub const VOLUMES_MAX: usize = 4096;
+/// Windows gives its initiator's name as the user's, and an iSCSI name has up to 223 bytes.
+pub const CHAP_USER_BYTES: RangeInclusive<usize> = 1..=223;
+/// RFC 7143 asks for 96 bits, and Linux's initiator takes no longer one.
+pub const CHAP_SECRET_BYTES: RangeInclusive<usize> = 12..=255;
 /// A name is also a directory in mount points, and SMB allows 80 characters.
-pub const SHARE_NAME_BYTES_MAX: usize = 64;
+pub const NAME_BYTES_MAX: usize = 64;
 /// The list is searched on every request.
 pub const ALLOWED_NETWORKS_MAX: usize = 128;
 /// Status names this many, which bounds its size and the memory of a search.
@@ -30,8 +37,8 @@ pub const DISK_MIN: ByteSize = ByteSize::mb(64);
 const MEMORY_MIN: ByteSize = ByteSize::mb(128);
 /// Code, stacks and the coordinator.
 const PROCESS_BYTES: u64 = 20 << 20;
-/// Requests in flight; no network fills more than this.
-const NFS_BYTES_MAX: u64 = 512 << 20;
+/// Requests in flight, of NFS and again of the block protocols; no network fills more than this.
+const BUFFERS_BYTES_MAX: u64 = 512 << 20;
 /// Recent requests: full tables for eighty busy shares.
 const RETRIES_BYTES_MAX: u64 = 256 << 20;
 
@@ -39,8 +46,12 @@ const RETRIES_BYTES_MAX: u64 = 256 << 20;
 const MEMORY_INTERVAL: Duration = Duration::from_millis(250);
 /// How soon a share that has failed, or whose turn has come, is noticed when nothing else changes.
 pub const SUPERVISION_INTERVAL: Duration = Duration::from_millis(100);
+/// The interval grows by as much for each so many stores, so that looking at them all stays cheap.
+pub const SUPERVISED_AT_ONCE: usize = 1024;
 /// A command waits this long for a share's owner.
 pub const SHARE_CHANGE_PATIENCE: Duration = Duration::from_secs(15);
+/// Between two looks at the volumes' clients: twice in each spell by which the fabric judges their traffic.
+pub const TRAFFIC_INTERVAL: Duration = Duration::from_millis(250);
 /// A node that stops waits this long for others to take its shares.
 pub const HANDOVER_PATIENCE: Duration = Duration::from_secs(10);
 /// Each further attempt to open a share waits twice as long, up to the maximum.
@@ -113,6 +124,7 @@ fn machine_bytes() -> u64 {
 #[derive(Clone, Copy)]
 pub struct Memory {
     pub nfs_bytes: u64,
+    pub block_bytes: u64,
     pub retries_bytes: u64,
     pub engine_bytes: u64,
 }
@@ -126,8 +138,10 @@ impl Memory {
         } else if asked > machine {
             tracing::warn!("--memory {asked} is more than the {machine} there is; the kernel may kill the node");
         }
-        let (nfs_bytes, retries_bytes) = ((bytes / 8).min(NFS_BYTES_MAX), (bytes / 32).min(RETRIES_BYTES_MAX));
-        Ok(Self { nfs_bytes, retries_bytes, engine_bytes: bytes - nfs_bytes - retries_bytes - PROCESS_BYTES })
+        let (nfs_bytes, block_bytes) = ((bytes / 8).min(BUFFERS_BYTES_MAX), (bytes / 16).min(BUFFERS_BYTES_MAX));
+        let retries_bytes = (bytes / 32).min(RETRIES_BYTES_MAX);
+        let engine_bytes = bytes - nfs_bytes - block_bytes - retries_bytes - PROCESS_BYTES;
+        Ok(Self { nfs_bytes, block_bytes, retries_bytes, engine_bytes })
     }
 
     pub fn shares_opening(self) -> usize {

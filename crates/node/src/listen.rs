@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::unix::net::UnixStream;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -88,6 +89,17 @@ impl Sockets {
         })
     }
 
+    /// What it takes to offer a service on one more address: nothing if it is off, or a wildcard listener does already.
+    pub(crate) fn extend(
+        Service { port, addresses, .. }: &Service,
+        address: IpAddr,
+        with_udp: bool,
+    ) -> Result<Self, Error> {
+        let port = port.filter(|_| !addresses.iter().any(|&wildcard| covers(wildcard, address)));
+        let bound = port.map_or(Ok(Self::default()), |port| Self::try_bind(&[address], port, with_udp));
+        bound.map_err(|error| Error::Taken(error.to_string()))
+    }
+
     fn add(&mut self, address: SocketAddr, with_udp: bool) -> io::Result<()> {
         let bind = |kind, address: SocketAddr| {
             let socket = Socket::new(Domain::for_address(address), kind, None)?;
@@ -143,14 +155,18 @@ impl Cores {
         Self(cores.iter().cloned().map(Arc::new).collect())
     }
 
+    pub fn all(&self) -> Vec<Core> {
+        self.0.iter().map(|core| Core::clone(core)).collect()
+    }
+
     /// Has the least loaded core serve each connection.
-    pub async fn spread<F: Future<Output = ()> + 'static>(
+    pub async fn spread<S: Send + 'static, F: Future<Output = ()> + 'static>(
         self,
-        listener: tokio::net::TcpListener,
-        serve: impl Fn(TcpStream) -> F + Clone + Send + 'static,
+        listener: impl Listener<Stream = S>,
+        serve: impl Fn(S) -> F + Clone + Send + 'static,
     ) {
         loop {
-            let stream = accept(async || listener.accept().await?.0.into_std()).await;
+            let stream = accept(|| listener.next()).await;
             // From the last, since the first core also has the background work.
             let core = self.0.iter().rev().min_by_key(|core| Arc::strong_count(core)).expect("a node has a core");
             let (serve, load) = (serve.clone(), core.clone());
@@ -159,6 +175,29 @@ impl Cores {
                 drop(load);
             });
         }
+    }
+}
+
+/// Its connections belong to no core yet.
+pub(crate) trait Listener {
+    type Stream;
+
+    async fn next(&self) -> io::Result<Self::Stream>;
+}
+
+impl Listener for tokio::net::TcpListener {
+    type Stream = TcpStream;
+
+    async fn next(&self) -> io::Result<TcpStream> {
+        self.accept().await?.0.into_std()
+    }
+}
+
+impl Listener for tokio::net::UnixListener {
+    type Stream = UnixStream;
+
+    async fn next(&self) -> io::Result<UnixStream> {
+        self.accept().await?.0.into_std()
     }
 }
 

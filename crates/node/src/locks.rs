@@ -9,8 +9,8 @@ use weft_coordinator::record::Record;
 use weft_fs::{Fs, Holders, ListedLock, LockKind, Locker};
 
 use crate::distributed::Call;
-use crate::share::ShareRecord;
-use crate::{Error, Node, ShareName};
+use crate::store::{Kind, StoreRecord};
+use crate::{Error, Node, StoreName};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Locks {
@@ -88,7 +88,7 @@ impl Question {
 }
 
 impl Node {
-    pub async fn locks(self: &Arc<Self>, share: ShareName) -> Result<Locks, Error> {
+    pub async fn locks(self: &Arc<Self>, share: StoreName) -> Result<Locks, Error> {
         self.run(async move |node| {
             let Answer { lockers, .. } = node.ask_about_locks(&share, Question::List).await?;
             let mut locks = Vec::from_iter(lockers.iter().flat_map(|it| it.locks.iter().map(|lock| info(it, lock))));
@@ -99,7 +99,7 @@ impl Node {
     }
 
     /// Gives how many there were.
-    pub async fn free_locks(self: &Arc<Self>, share: ShareName, client: LockClient) -> Result<usize, Error> {
+    pub async fn free_locks(self: &Arc<Self>, share: StoreName, client: LockClient) -> Result<usize, Error> {
         self.run(async move |node| match node.ask_about_locks(&share, Question::Free(client.0)).await?.freed {
             0 => Err(Error::NotFound(format!("{client} has no locks in {share}; see weft lock list {share}"))),
             freed => Ok(freed),
@@ -108,9 +108,9 @@ impl Node {
     }
 
     /// Every part is asked, even if another fails.
-    async fn ask_about_locks(&self, share: &ShareName, question: Question) -> Result<Answer, Error> {
-        let record = self.find_share(share).await?;
-        let ask = async |ShareRecord { id: member, .. }| {
+    async fn ask_about_locks(&self, share: &StoreName, question: Question) -> Result<Answer, Error> {
+        let record = self.find(Kind::Share, share).await?;
+        let ask = async |StoreRecord { id: member, .. }| {
             let answer = self.catalogue.call_owner(member, Call::Locks { member, question }).await;
             let away = || Error::Failed(format!("an owner of {share} does not answer; see weft status, and try again"));
             let explain = |error| if matches!(error, weft_fs::Error::Unavailable(_)) { away() } else { error.into() };

@@ -9,7 +9,7 @@ use weft_fabric::NodeId;
 use weft_fs::Settings;
 
 use crate::floating::floating_here;
-use crate::{Node, Service, ShareName};
+use crate::{Node, Service, StoreName};
 
 /// Where clients look unless they are told another.
 const NFS_PORT: u16 = 2049;
@@ -78,7 +78,7 @@ impl Mountable {
 
 impl NfsAccess {
     /// Prefers an address on a network that the share admits, so that the command works as it stands.
-    pub(crate) fn new(name: &ShareName, settings: &Settings, reachable: &[IpNet], port: u16) -> Self {
+    pub(crate) fn new(name: &StoreName, settings: &Settings, reachable: &[IpNet], port: u16) -> Self {
         let is_admitted = |own: &IpNet| {
             settings.allows(own.addr()) || settings.allow.iter().chain(&settings.read_only).any(|net| own.contains(net))
         };
@@ -95,7 +95,7 @@ impl NfsAccess {
 
 impl NfsMount {
     /// NFSv4 needs no portmapper.
-    fn new(name: &ShareName, address: IpAddr, port: u16) -> Self {
+    fn new(name: &StoreName, address: IpAddr, port: u16) -> Self {
         let (source, transport) = match address {
             IpAddr::V4(_) => (format!("{address}:/{name}"), ""),
             IpAddr::V6(_) => (format!("[{address}]:/{name}"), ",proto=tcp6"),

@@ -9,11 +9,10 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use weft_nfs::{Limits, PORTMAP_PORT, Port, Registration, RegistrationError, Rpcbind, Server};
-use weft_runtime::Core;
 
 use crate::cluster::Cluster;
 use crate::floating::Connections;
-use crate::listen::{BindError, Cores, covers};
+use crate::listen::{BindError, Cores};
 use crate::{Catalogue, Error, Options, Service, Sockets};
 
 pub struct NfsSockets {
@@ -58,16 +57,10 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    /// Listens on the calling core until the set is dropped, unless a wildcard listener does already.
-    pub fn listen_on(&self, address: IpAddr) -> Result<JoinSet<()>, Error> {
-        let mut listening = JoinSet::new();
-        let bind = |Service { port, addresses, .. }: &Service| {
-            let port = port.filter(|_| !addresses.iter().any(|&wildcard| covers(wildcard, address)));
-            let bound = port.map_or(Ok(Sockets::default()), |port| Sockets::try_bind(&[address], port, true));
-            bound.map_err(|error| Error::Taken(error.to_string()))
-        };
-        self.listen(bind(&self.nfs)?, self.portmap.as_ref().map(bind).transpose()?, &mut listening)?;
-        Ok(listening)
+    /// Listens on the calling core until the set is dropped.
+    pub fn listen_on(&self, address: IpAddr, listening: &mut JoinSet<()>) -> Result<(), Error> {
+        let bind = |service| Sockets::extend(service, address, true);
+        self.listen(bind(&self.nfs)?, self.portmap.as_ref().map(bind).transpose()?, listening)
     }
 
     /// For an address whose connections have been told to close.
@@ -120,7 +113,7 @@ impl Nfs {
         catalogue: &Arc<Catalogue>,
         cluster: Option<&Cluster>,
         memory_bytes: u64,
-        cores: &[Core],
+        cores: Cores,
     ) -> Result<Self, Error> {
         let (port, service) = (sockets.nfs.port, sockets.nfs.service());
         let (portmap, refusal) = sockets.portmap.transpose().map_or_else(|it| (None, Some(it)), |it| (it, None));
@@ -131,7 +124,7 @@ impl Nfs {
                 Limits::for_memory(memory_bytes),
                 catalogue.fabric.cluster_id(),
             ),
-            cores: Cores::new(cores),
+            cores,
             nfs: service.clone(),
             portmap: portmap.as_ref().map(Sockets::service),
         };

@@ -14,9 +14,10 @@ use weft_runtime::{Core, RealWorld};
 use weft_transport::{Handler, Network, Service};
 
 use crate::affected::Searches;
+use crate::block::{Block, BlockSockets};
 use crate::cluster::{Cluster, ClusterOptions, keep_alive};
 use crate::findings::disk_warnings;
-use crate::floating::Floating;
+use crate::floating::{Floating, Listeners};
 use crate::inventory::disk_infos;
 use crate::limits::{DISK_LIST_INTERVAL, Memory, POLL_INTERVAL, SEARCH_REST_FACTOR, watch_memory};
 use crate::listen::Cores;
@@ -33,6 +34,9 @@ pub struct Options {
     pub listen: Vec<IpAddr>,
     pub nfs_port: u16,
     pub portmap_port: Port,
+    /// `None` is the usual port, if it can be had.
+    pub nbd_port: Option<Port>,
+    pub iscsi_port: Option<Port>,
     pub scrub_interval: Duration,
     pub cluster: Option<ClusterOptions>,
 }
@@ -42,6 +46,7 @@ pub struct Node {
     pub(crate) catalogue: Arc<Catalogue>,
     pub(crate) storage: Storage,
     pub(crate) nfs: Nfs,
+    pub(crate) block: Arc<Block>,
     pub(crate) floating: Arc<Floating>,
     /// With the thread that renews its lease.
     pub(crate) cluster: Option<(Cluster, Core)>,
@@ -54,7 +59,7 @@ impl Node {
     pub async fn start(directory: DataDirectory, options: Options) -> Result<Arc<Self>, Error> {
         let memory = Memory::divide(options.memory_bytes)?;
         // First, so that a busy port changes nothing, and a client that comes early waits instead of being refused.
-        let sockets = NfsSockets::bind(&options)?;
+        let (sockets, block_sockets) = (NfsSockets::bind(&options)?, BlockSockets::bind(&options)?);
         let count = thread::available_parallelism().map_or(1, NonZero::get);
         let cores = (0..count).map(|index| Core::start(format!("core-{index}"))).collect::<Result<Vec<_>, _>>();
         let cores = cores.map_err(Error::cannot("start a thread"))?;
@@ -85,15 +90,28 @@ impl Node {
                 memory.shares_opening(),
             )
             .await?;
-            let nfs = Nfs::start(sockets, &catalogue, cluster.as_ref(), memory.nfs_bytes, &all).await?;
-            let peers = cluster.as_ref().map(|cluster| cluster.peers.clone());
-            let floating = Floating::start(storage.pool.fabric.clone(), peers, nfs.listeners.clone()).await;
+            let (peers, cores) = (cluster.as_ref().map(|cluster| cluster.peers.clone()), Cores::new(&all));
+            peers.iter().for_each(|peers| catalogue.join(peers.clone()));
+            let nfs = Nfs::start(sockets, &catalogue, cluster.as_ref(), memory.nfs_bytes, cores.clone()).await?;
+            let (data, connections) = (storage.directory.path(), nfs.listeners.connections.clone());
+            let block = Block::start(block_sockets, &catalogue, data, connections, memory.block_bytes, cores)?;
+            let listeners = Listeners { nfs: nfs.listeners.clone(), block: block.listeners.clone() };
+            let floating = Floating::start(storage.pool.fabric.clone(), peers, listeners).await;
             let (cluster, searches) = (cluster.zip(lease), Searches::default());
-            let node =
-                Arc::new(Self { cores: all, catalogue, storage, nfs, floating, cluster, memory_bytes, searches });
+            let node = Arc::new(Self {
+                cores: all,
+                catalogue,
+                storage,
+                nfs,
+                block,
+                floating,
+                cluster,
+                memory_bytes,
+                searches,
+            });
             if let Some((cluster, _)) = &node.cluster {
                 cluster.peers.serve(Service::Admin, Arc::downgrade(&node) as Weak<dyn Handler>);
-                node.catalogue.serve_parts(&node, cluster.peers.clone());
+                node.catalogue.serve_parts(&node);
             }
             tokio::task::spawn_local(forget_disks(Arc::downgrade(&node)));
             Ok(node)
@@ -106,6 +124,7 @@ impl Node {
         self.run(async |node| {
             node.floating.hand_over_all().await;
             node.catalogue.hand_over_all().await;
+            node.block.stop().await;
             node.nfs.stop().await;
             node.floating.stop().await;
             node.catalogue.stop().await;

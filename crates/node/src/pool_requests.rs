@@ -9,7 +9,7 @@ use crate::findings::ETCD_UNREACHABLE;
 use crate::inventory::{disk_infos, node_infos};
 use crate::limits::REPORT_PATIENCE;
 use crate::node::poll;
-use crate::share::ShareRecord;
+use crate::store::Kind;
 use crate::{DiskInfo, DiskOption, Error, Node, NodeInfo};
 
 /// What is drained or removed, by id.
@@ -27,6 +27,7 @@ pub struct Drain {
     pub is_done: bool,
     pub remaining_bytes: u64,
     pub remaining_shares: usize,
+    pub remaining_volumes: usize,
     /// What holds it up, if it makes no progress.
     pub obstacle: Option<String>,
     /// The obstacle stays until somebody acts.
@@ -35,7 +36,7 @@ pub struct Drain {
 
 impl Node {
     pub async fn nodes(self: &Arc<Self>) -> Vec<NodeInfo> {
-        self.run(async |node| node_infos(&node.storage.pool, &node.share_records())).await
+        self.run(async |node| node_infos(&node.storage.pool, &node.records())).await
     }
 
     pub async fn disks(self: &Arc<Self>) -> Vec<DiskInfo> {
@@ -128,14 +129,16 @@ impl Node {
 
     async fn progress(&self, leaver: Leaver) -> Drain {
         let fabric = self.fabric();
-        let is_held = |share: &&ShareRecord| fabric.holder(share.shard).map(Leaver::Node) == Some(leaver);
-        let remaining_shares = self.share_records().iter().filter(is_held).count();
+        let mut held = self.records();
+        held.retain(|store| fabric.holder(store.shard).map(Leaver::Node) == Some(leaver));
+        let [remaining_shares, remaining_volumes] =
+            [Kind::Share, Kind::Volume].map(|kind| held.iter().filter(|store| store.kind() == kind).count());
         let (is_ordered, remaining_bytes) = (fabric.is_draining(leaver), fabric.remaining_bytes(leaver).await);
-        let is_done = is_ordered && remaining_bytes == 0 && remaining_shares == 0;
+        let is_done = is_ordered && remaining_bytes == 0 && held.is_empty();
         let obstacle = if is_ordered && !is_done { self.obstacle(&fabric.health().await) } else { None };
         let needs_help = obstacle.is_some_and(|(_, needs_help)| needs_help);
         let obstacle = obstacle.map(|(obstacle, _)| obstacle.into());
-        Drain { is_ordered, is_done, remaining_bytes, remaining_shares, obstacle, needs_help }
+        Drain { is_ordered, is_done, remaining_bytes, remaining_shares, remaining_volumes, obstacle, needs_help }
     }
 
     fn obstacle(&self, health: &Health) -> Option<(&'static str, bool)> {

@@ -1,4 +1,4 @@
-//! Rebuilding a coordinator from the disks, and the shares' records from the shares.
+//! Rebuilding a coordinator from the disks, and the records of shares and volumes from their shards.
 //!
 //! A shard may lie on many nodes, so it is first listed as a share named after it. Its first owner reads the true record.
 
@@ -9,15 +9,17 @@ use weft_coordinator::record::{self, Record};
 use weft_coordinator::{Coordinator, Transaction};
 use weft_disk::IoMode;
 use weft_fabric::{Access, Copies, Keys, NodeId, Options, Progress, Rebuild, ShardId};
-use weft_fs::{Fs, Settings, members, top_of};
+use weft_fs::{Settings, members, top_of};
 use weft_runtime::{RealWorld, World};
 
-use crate::catalogue::{STARTED_KEY, Slot, stored_shares};
+use crate::catalogue::{STARTED_KEY, Slot, stored_records};
 use crate::disks::stopped::{PRIVATE_KEYS, Stopped};
 use crate::limits::Memory;
-use crate::share::{ShareRecord, Stage};
+use crate::served::Served;
 use crate::storage::Storage;
-use crate::{Catalogue, ClusterAccess, DataDirectory, DiskOption, Error, ShareName};
+use crate::store::{Contents, Kind, Stage, StoreRecord};
+use crate::volume::Device;
+use crate::{Catalogue, ClusterAccess, DataDirectory, DiskOption, Error, StoreName};
 
 pub struct RecoveryOptions {
     /// In addition to those that the node remembers.
@@ -31,8 +33,17 @@ pub struct RecoveryOptions {
 
 pub struct Recovery {
     pub progress: Progress,
-    /// Only on a single node: each share, why it does not open, and what is wrong with its parts.
-    pub shares: Vec<(ShareName, Option<String>, Vec<String>)>,
+    /// Only on a single node.
+    pub stores: Vec<Recovered>,
+}
+
+pub struct Recovered {
+    pub kind: Kind,
+    pub name: StoreName,
+    /// Why it does not open.
+    pub problem: Option<String>,
+    /// What is wrong with its parts.
+    pub faults: Vec<String>,
 }
 
 pub async fn recover(directory: DataDirectory, options: RecoveryOptions) -> Result<Recovery, Error> {
@@ -57,7 +68,7 @@ pub async fn recover(directory: DataDirectory, options: RecoveryOptions) -> Resu
         node.join(id)?;
         // A migration that was cut short may have left one.
         node.remove_embedded()?;
-        return Ok(Recovery { progress, shares: Vec::new() });
+        return Ok(Recovery { progress, stores: Vec::new() });
     } else if node.membership.is_some() {
         return Err(Error::Invalid(format!("{data:?} is a node of a cluster; give --etcd and --cluster-key")));
     }
@@ -84,33 +95,33 @@ pub async fn recover(directory: DataDirectory, options: RecoveryOptions) -> Resu
     let (disks, mode, access) = (&options.disks, options.io_mode, Options::new(Access::ReadWrite));
     let storage = Storage::open(world.clone(), directory, disks, mode, memory, access, None).await?;
     let (fabric, engine) = (storage.pool.fabric.clone(), storage.engine.clone());
-    let ids = stored_shares(&fabric)?.into_iter().flat_map(|(record, _)| members(top_of(record.id)));
+    let ids = stored_records(&fabric)?.into_iter().flat_map(|(record, _)| members(top_of(record.id)));
     let found = BTreeSet::from_iter(ids.map(ShardId).filter(|&shard| fabric.holder(shard).is_some()));
     let catalogue = Catalogue::open(world, fabric, engine, memory.retries_bytes, memory.shares_opening()).await?;
-    let shares = catalogue.report(&found).await;
+    let stores = catalogue.report(&found).await;
     catalogue.stop().await;
-    Ok(Recovery { progress, shares })
+    Ok(Recovery { progress, stores })
 }
 
 fn describe(shards: &BTreeMap<ShardId, Copies>) -> Keys {
     // Ids are random, so only those of a top and its parts lie this close. Parts without a top become shares.
     let is_part = |id: u64| id != top_of(id) && shards.contains_key(&ShardId(top_of(id)));
     let has_parts = |id: u64| id == top_of(id) && members(id).skip(1).any(|part| shards.contains_key(&ShardId(part)));
-    let records = shards.iter().filter(|(shard, _)| !is_part(shard.0)).map(|(&shard, &copies)| ShareRecord {
+    let records = shards.iter().filter(|(shard, _)| !is_part(shard.0)).map(|(&shard, &copies)| StoreRecord {
         name: format!("recovered-{shard}").parse().expect("that is a valid name"),
         id: shard.0,
         shard,
         stage: Stage::Recovering,
         copies,
-        settings: Settings { distributed: has_parts(shard.0), ..Settings::default() },
+        contents: Contents::Share(Settings { distributed: has_parts(shard.0), ..Settings::default() }),
         home: None,
     });
     records.map(|record| (record.key(), record.encode())).chain([(STARTED_KEY.into(), Vec::new())]).collect()
 }
 
 impl Catalogue {
-    /// For [`Recovery::shares`], given the shards that were on the disks. Parts are opened only after their top.
-    async fn report(&self, found: &BTreeSet<ShardId>) -> Vec<(ShareName, Option<String>, Vec<String>)> {
+    /// For [`Recovery::stores`], given the shards that were on the disks. Parts are opened only after their top.
+    async fn report(&self, found: &BTreeSet<ShardId>) -> Vec<Recovered> {
         let is_awaited = |Slot { record, setback, .. }: &Slot| {
             record.is_part()
                 && record.stage == Stage::Live
@@ -118,7 +129,7 @@ impl Catalogue {
                 && self.shares.by_id(record.id).is_none()
         };
         self.until(|| (!self.slots.lock().values().any(is_awaited)).then_some(())).await;
-        let (parts, shares): (Vec<_>, Vec<_>) = self.list().into_iter().partition(|slot| slot.record.is_part());
+        let (parts, stores): (Vec<_>, Vec<_>) = self.list().into_iter().partition(|slot| slot.record.is_part());
         let fault = |Slot { record, setback, .. }: &Slot| {
             let index = record.id - top_of(record.id);
             match setback {
@@ -127,25 +138,35 @@ impl Catalogue {
             }
         };
         let faults = |id| parts.iter().filter(|part| part.record.group() == Some(id)).filter_map(fault).collect();
-        shares.into_iter().map(|slot| (slot.record.name, slot.setback, faults(slot.record.id))).collect()
+        let recovered = |Slot { record, setback, .. }| Recovered {
+            kind: record.kind(),
+            faults: faults(record.id),
+            name: record.name,
+            problem: setback,
+        };
+        stores.into_iter().map(recovered).collect()
     }
 
-    /// Replaces a recovered share's record with the one in its shard. It keeps its name if that one's is taken.
-    pub(crate) async fn read_description(&self, listed: &ShareRecord, fs: &Fs) -> Result<(), Error> {
-        let stored = match fs.description().await {
-            Err(weft_fs::Error::Io(_)) => None,
-            stored => stored?,
-        };
-        let described = match stored.map(|bytes| ShareRecord::decode(&bytes)).transpose() {
+    /// Replaces a recovered store's record with the one in its shard. It keeps its name if that one's is taken.
+    pub(crate) async fn read_description(&self, listed: &StoreRecord, served: &Served) -> Result<(), Error> {
+        let described = match served.description().await?.map(|bytes| StoreRecord::decode(&bytes)).transpose() {
             Err(record::Error::Malformed(_)) => None,
             decoded => decoded?,
         };
-        let described = ShareRecord { stage: Stage::Live, ..described.unwrap_or_else(|| listed.clone()) };
+        let described = match (described, served) {
+            (described, Served::Share(_)) => described.unwrap_or_else(|| listed.clone()),
+            (Some(described), Served::Volume(volume)) => described.with_size(volume.size_bytes()),
+            (None, Served::Volume(volume)) => {
+                let contents = Contents::Volume(Device::new(&*self.world, volume.size_bytes()));
+                StoreRecord { contents, ..listed.clone() }
+            }
+        };
+        let described = StoreRecord { stage: Stage::Live, ..described };
         for part in described.parts().filter(|part| self.fabric.holder(part.shard).is_none()) {
             tracing::warn!("part {} of share {} is lost, and starts empty", part.id - described.id, described.name);
         }
         let replace = || {
-            let is_unread = |value: &[u8]| ShareRecord::decode(value).is_ok_and(|it| it.stage == Stage::Recovering);
+            let is_unread = |value: &[u8]| StoreRecord::decode(value).is_ok_and(|it| it.stage == Stage::Recovering);
             let Some(entry) = self.fabric.entry(&listed.key()).filter(|entry| is_unread(&entry.value)) else {
                 return Ok::<_, Error>(None);
             };
@@ -156,7 +177,7 @@ impl Catalogue {
                     replace.delete(entry.key).expect(described.key(), None).put(described.key(), described.encode())
                 }
                 Some(_) => {
-                    replace.put(entry.key, ShareRecord { name: listed.name.clone(), ..described.clone() }.encode())
+                    replace.put(entry.key, StoreRecord { name: listed.name.clone(), ..described.clone() }.encode())
                 }
             }))
         };

@@ -13,9 +13,9 @@ use crate::calls::{Reports, Scope, is_nearly_full};
 use crate::findings::{self, ETCD_UNREACHABLE};
 use crate::inventory::{disk_infos, node_infos};
 use crate::limits::{POLL_INTERVAL, SETTLING_PATIENCE};
-use crate::share::ShareRecord;
 use crate::storage::Storage;
-use crate::{AddressInfo, DiskCondition, DiskInfo, Node, NodeInfo, NodeState, ShareInfo};
+use crate::store::StoreRecord;
+use crate::{AddressInfo, DiskCondition, DiskInfo, Node, NodeInfo, NodeState, ShareInfo, VolumeInfo};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -44,6 +44,8 @@ pub struct Status {
     /// As `/SHARE/PATH`, those with data that no disk gives.
     pub affected_files: Vec<String>,
     pub may_have_more_affected_files: bool,
+    /// The names of those with such data.
+    pub affected_volumes: Vec<String>,
     pub is_coordinator_reached: bool,
     pub version: String,
     pub cluster: String,
@@ -67,10 +69,13 @@ pub struct Status {
     pub nodes: Vec<NodeInfo>,
     pub disks: Vec<DiskInfo>,
     pub shares: Vec<ShareInfo>,
+    pub volumes: Vec<VolumeInfo>,
     /// The floating ones.
     pub addresses: Vec<AddressInfo>,
     pub nfs: Service,
     pub portmap: Service,
+    pub nbd: Service,
+    pub iscsi: Service,
     /// `None` on a node that is in no cluster.
     pub peers: Option<Service>,
 }
@@ -110,7 +115,9 @@ impl Node {
                 });
                 // No share opens until more nodes have started.
                 let is_early = !fabric.room(Copies::Auto).is_writable;
-                let is_served = is_early || status.shares.iter().all(|share| share.problem.is_none());
+                let is_served = is_early
+                    || status.shares.iter().all(|share| share.problem.is_none())
+                        && status.volumes.iter().all(|volume| volume.problem.is_none());
                 let is_settled = status.is_coordinator_reached && has_peers && is_served;
                 if !fabric.is_clustered() || status.healthy && is_settled || Instant::now() > deadline {
                     return status;
@@ -130,9 +137,9 @@ impl Node {
 
     async fn gather_status(&self, is_starting: bool) -> Status {
         let Storage { world, pool, engine, directory, .. } = &self.storage;
-        let (fabric, records) = (&pool.fabric, self.share_records());
+        let (fabric, records) = (&pool.fabric, self.records());
         let mut health = fabric.health().await;
-        let scope = if health.troubled.is_empty() { Scope::Shares } else { Scope::SharesAndFiles };
+        let scope = if health.troubled.is_empty() { Scope::All } else { Scope::AllAndDamage };
         let reports =
             self.reports(fabric.nodes().iter().map(|node| node.id).chain([fabric.node()]).collect(), scope).await;
         health.damaged_reads = reports.values().map(|report| report.damaged_reads).sum();
@@ -156,8 +163,10 @@ impl Node {
         }
         warnings.extend(self.room_warnings(&records, &reports, &disks, &health));
         let unserved =
-            |share: &ShareInfo| Some(format!("share {} is not served: {}", share.name, share.problem.as_ref()?));
-        warnings.extend(shares.iter().filter_map(unserved));
+            |record| Some(format!("{record} is not served: {}", self.reported_usage(record, &reports).err()?));
+        warnings.extend(records.iter().filter(|record| !record.is_part()).filter_map(unserved));
+        let volumes = self.volume_infos(&records, &reports);
+        warnings.extend(self.block.warnings());
         let addresses = self.floating.infos();
         warnings.extend(addresses.iter().filter_map(AddressInfo::warning));
 
@@ -176,6 +185,7 @@ impl Node {
             warnings,
             affected_files: affected.files,
             may_have_more_affected_files: affected.is_partial,
+            affected_volumes: affected.volumes,
             is_coordinator_reached,
             version: env!("CARGO_PKG_VERSION").into(),
             cluster: format!("{:016x}", fabric.cluster_id()),
@@ -196,14 +206,17 @@ impl Node {
             nodes,
             disks,
             shares,
+            volumes,
             addresses,
             nfs: self.nfs.service.clone(),
             portmap: self.nfs.portmap.clone(),
+            nbd: self.block.listeners.nbd.clone(),
+            iscsi: self.block.listeners.iscsi.clone(),
             peers: cluster.map(|cluster| cluster.service.clone()),
         }
     }
 
-    fn all_affected(&self, records: &[ShareRecord], health: &Health, reports: &Reports) -> Affected {
+    fn all_affected(&self, records: &[StoreRecord], health: &Health, reports: &Reports) -> Affected {
         let mut troubled = records.iter().filter(|record| health.troubled.contains_key(&record.shard));
         let unknown = troubled.any(|record| self.reported_usage(record, reports).is_err()).then_some(Affected::UNKNOWN);
         Affected::merge(reports.values().map(|report| report.affected.clone()).chain(unknown))
@@ -211,24 +224,21 @@ impl Node {
 
     fn room_warnings(
         &self,
-        records: &[ShareRecord],
+        records: &[StoreRecord],
         reports: &Reports,
         disks: &[DiskInfo],
         health: &Health,
     ) -> Vec<String> {
-        let names = |is_meant: &dyn Fn(&ShareRecord) -> bool| {
-            let meant = records.iter().filter(|record| !record.is_part() && is_meant(record));
-            Vec::from_iter(meant.map(|record| record.name.to_string()))
-        };
-        let waiting = names(&|record| !self.fabric().room(record.copies).is_writable);
+        let stores = || records.iter().filter(|record| !record.is_part());
+        let waiting = Vec::from_iter(stores().filter(|record| !self.fabric().room(record.copies).is_writable));
         let min_copies = self.cluster.as_ref().map_or(1, |(cluster, _)| cluster.options.min_copies);
         if let Some(warning) = findings::waiting_warning(&waiting, health, min_copies) {
             vec![warning]
         } else if is_nearly_full(self.storage.engine.space()) {
             vec!["the pool is more than 90% full; delete files, or add a disk with weft disk add".into()]
         } else {
-            let full = names(&|record| self.reported_usage(record, reports).is_ok_and(|usage| usage.is_nearly_full));
-            full.iter().map(|share| findings::uneven_warning(share, disks, health)).collect()
+            let full = stores().filter(|record| self.reported_usage(record, reports).is_ok_and(|it| it.is_nearly_full));
+            full.map(|store| findings::uneven_warning(store, disks, health)).collect()
         }
     }
 }

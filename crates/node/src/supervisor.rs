@@ -1,4 +1,4 @@
-//! Opening, handing over and deleting the shares that are this node's, one step for each share at a time.
+//! Opening, handing over and deleting the shares and volumes that are this node's, one step for each at a time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,12 +9,14 @@ use futures_util::future::select;
 use weft_coordinator::Transaction;
 use weft_coordinator::record::Record;
 use weft_fabric::{NodeId, ShardId, Task};
-use weft_fs::{Fs, Share};
 use weft_runtime::within;
 
 use crate::catalogue::Slot;
-use crate::limits::{HANDOVER_PATIENCE, REOPEN_PAUSE_MAX, REOPEN_PAUSE_MIN, SHARE_TIMEOUT, SUPERVISION_INTERVAL};
-use crate::share::{ShareRecord, Stage};
+use crate::limits::{
+    HANDOVER_PATIENCE, REOPEN_PAUSE_MAX, REOPEN_PAUSE_MIN, SHARE_TIMEOUT, SUPERVISED_AT_ONCE, SUPERVISION_INTERVAL,
+};
+use crate::served::Served;
+use crate::store::{Stage, StoreRecord};
 use crate::{Catalogue, Error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +29,7 @@ enum Step {
 }
 
 impl Catalogue {
-    /// Gives this node's shares to the others, as far as they take them.
+    /// Gives this node's stores to the others, as far as they take them.
     pub async fn hand_over_all(self: &Arc<Self>) {
         self.fabric.begin_stopping();
         let is_done =
@@ -48,14 +50,16 @@ impl Catalogue {
         let mut changed = self.fabric.changed();
         self.supervise();
         self.world.spawn(Box::pin(async move {
+            let mut interval = SUPERVISION_INTERVAL;
             loop {
-                select(changed, world.sleep(SUPERVISION_INTERVAL)).await;
+                select(changed, world.sleep(interval)).await;
                 let Some(this) = this.upgrade().filter(|it| !it.is_stopped.load(Ordering::Acquire)) else { return };
                 let started = world.monotonic();
                 changed = this.fabric.changed();
                 this.supervise();
+                interval = SUPERVISION_INTERVAL * (1 + this.slots.lock().len() / SUPERVISED_AT_ONCE) as u32;
                 drop(this);
-                // With many shares and many changes, this must not be all that the core does.
+                // With many stores and many changes, this must not be all that the core does.
                 world.sleep(4 * (world.monotonic() - started)).await;
             }
         }));
@@ -64,15 +68,15 @@ impl Catalogue {
     fn tasks(&self, slots: &BTreeMap<u64, Slot>) -> BTreeMap<ShardId, Task> {
         let mut groups = BTreeMap::<_, BTreeMap<_, _>>::new();
         for Slot { record, .. } in slots.values() {
-            groups.entry(record.group()).or_default().insert(record.shard, record.home);
+            groups.entry((record.volume().is_some(), record.group())).or_default().insert(record.shard, record.home);
         }
         self.fabric.tasks(&Vec::from_iter(groups.into_values()))
     }
 
-    /// Does nothing unless the share is open here and at rest.
+    /// Does nothing unless the store is open here and at rest.
     pub(crate) fn start_giving(self: &Arc<Self>, id: u64, successor: NodeId) {
         let mut slots = self.slots.lock();
-        if let Some(slot) = slots.get_mut(&id).filter(|slot| !slot.is_busy && self.shares.by_id(id).is_some()) {
+        if let Some(slot) = slots.get_mut(&id).filter(|slot| !slot.is_busy && self.served(&slot.record).is_some()) {
             slot.is_busy = true;
             self.world.spawn(Box::pin(self.clone().attempt(slot.clone(), Step::Give(successor))));
         }
@@ -83,12 +87,12 @@ impl Catalogue {
         let (mut slots, now) = (self.slots.lock(), self.world.monotonic());
         let tasks = self.tasks(&slots);
         for slot in slots.values_mut() {
-            let (record, share) = (&slot.record, self.shares.by_id(slot.record.id));
+            let (record, served) = (&slot.record, self.served(&slot.record));
             // The shard has logged why it failed.
-            let is_served = share.as_ref().is_some_and(|share| share.fs.shard().failure().is_none());
+            let is_served = served.as_ref().is_some_and(|served| served.shard().failure().is_none());
             let step = match (tasks[&record.shard], record.stage) {
                 (Task::Leave, _) => {
-                    if share.is_some() {
+                    if served.is_some() {
                         self.withdraw(record);
                     }
                     self.engine.abandon(record.shard);
@@ -118,19 +122,19 @@ impl Catalogue {
 
     async fn attempt(self: Arc<Self>, Slot { record, revision, .. }: Slot, step: Step) {
         let outcome = match step {
-            Step::Open => self.open_share(&record).await,
+            Step::Open => self.open_store(&record).await,
             Step::Apply => self.apply(&record).await,
             Step::Give(node) => self.give(&record, node).await,
-            Step::Delete => self.delete_share(&record).await,
+            Step::Delete => self.delete_store(&record).await,
         };
         let is_ours = self.fabric.holder(record.shard).is_none_or(|holder| holder == self.fabric.node());
         let reason = outcome.err().filter(|_| is_ours).map(|error| error.to_string());
         if let Some(slot) = self.slots.lock().get_mut(&record.id) {
-            let (name, now) = (&record.name, self.world.monotonic());
+            let now = self.world.monotonic();
             match &reason {
                 _ if reason == slot.setback || step != Step::Open => {}
-                Some(reason) => tracing::error!("share {name} is not served, and will be tried again: {reason}"),
-                None => tracing::info!("share {name} is served again"),
+                Some(reason) => tracing::error!("{record} is not served, and will be tried again: {reason}"),
+                None => tracing::info!("{record} is served again"),
             }
             if step == Step::Open || reason.is_some() {
                 // In a cluster, what is lacking is most often a node that is about to come back.
@@ -145,44 +149,41 @@ impl Catalogue {
         self.progress.notify_waiters();
     }
 
-    async fn open_share(self: &Arc<Self>, record: &ShareRecord) -> Result<(), Error> {
+    async fn open_store(self: &Arc<Self>, record: &StoreRecord) -> Result<(), Error> {
         let opening = self.openings.acquire().await;
         let shard = self.engine.open(record.shard, record.copies).await?;
         drop(opening);
-        let fs = match record.is_part() && record.stage == Stage::Live {
-            true => Fs::reopen_part(shard, self.retry_memory.clone()).await?,
-            false => Fs::open_within(shard, self.retry_memory.clone()).await?,
-        };
+        let served = self.load(record, shard).await?;
         if record.stage == Stage::Creating && !record.is_part() {
             self.await_parts(record).await?;
-            self.describe(&fs, &ShareRecord { stage: Stage::Live, ..record.clone() }).await;
-            self.update(&record.name, record.id, |record| Ok(ShareRecord { stage: Stage::Live, ..record })).await?;
+            self.describe(&served, &StoreRecord { stage: Stage::Live, ..record.clone() }).await;
+            self.update(record, |record| Ok(StoreRecord { stage: Stage::Live, ..record })).await?;
         } else if record.stage == Stage::Recovering {
-            self.read_description(record, &fs).await?;
+            self.read_description(record, &served).await?;
         }
         // Under the lock, so that no change of its settings is missed.
         let is_ready =
-            |record: &ShareRecord| record.stage == Stage::Live || (record.stage == Stage::Creating && record.is_part());
+            |record: &StoreRecord| record.stage == Stage::Live || (record.stage == Stage::Creating && record.is_part());
         if let Some(Slot { record, .. }) = self.slots.lock().get(&record.id).filter(|it| is_ready(&it.record)) {
-            // Only now, since a recovered top that has lost all its parts was listed as a standard share.
-            if record.settings.distributed {
-                fs.join(record.id, self.courier());
-            }
-            self.shares.insert(Arc::new(Share::new(record.id, record.name.to_string(), record.settings.clone(), fs)));
+            self.offer(record, served);
         }
         Ok(())
     }
 
-    async fn apply(&self, record: &ShareRecord) -> Result<(), Error> {
-        let Some(share) = self.shares.by_id(record.id) else { return Ok(()) };
-        share.fs.shard().set_copies(record.copies).await?;
+    /// It follows each opening, and each change of the record.
+    async fn apply(&self, record: &StoreRecord) -> Result<(), Error> {
+        let Some(served) = self.served(record) else { return Ok(()) };
+        served.shard().set_copies(record.copies).await?;
+        if let Served::Volume(volume) = &served {
+            self.announce_size(record, volume).await?;
+        }
         if !record.is_part() {
-            self.describe(&share.fs, record).await;
+            self.describe(&served, record).await;
         }
         Ok(())
     }
 
-    async fn give(&self, record: &ShareRecord, successor: NodeId) -> Result<(), Error> {
+    async fn give(&self, record: &StoreRecord, successor: NodeId) -> Result<(), Error> {
         self.engine.close(record.shard).await;
         if let Some(slot) = self.slots.lock().get(&record.id).filter(|slot| slot.record.stage != Stage::Deleting) {
             self.withdraw(&slot.record);
@@ -190,26 +191,22 @@ impl Catalogue {
         Ok(self.fabric.hand_over(record.shard, successor).await?)
     }
 
-    async fn delete_share(&self, record: &ShareRecord) -> Result<(), Error> {
+    async fn delete_store(&self, record: &StoreRecord) -> Result<(), Error> {
         self.engine.delete(record.shard).await?;
         let delete = || {
             let entry = self.fabric.entry(&record.key());
-            let entry = entry.filter(|entry| ShareRecord::decode(&entry.value).is_ok_and(|it| it.id == record.id));
+            let entry = entry.filter(|entry| StoreRecord::decode(&entry.value).is_ok_and(|it| it.id == record.id));
             Ok(entry.map(|entry| Transaction::default().expect(&entry.key, Some(entry.revision)).delete(entry.key)))
         };
         self.fabric.change(delete).await.map(drop)
     }
 
-    fn withdraw(&self, record: &ShareRecord) {
-        self.shares.announce(record.id, record.name.to_string(), record.settings.clone());
-    }
-
-    /// Copies the record into the shard, so that the disks alone say what they hold. It must not hold up a share on a
+    /// Copies the record into the shard, so that the disks alone say what they hold. It must not hold up a store on a
     /// full pool, and the next opening tries again.
-    async fn describe(&self, fs: &Fs, record: &ShareRecord) {
-        let stored = within(&*self.world, SHARE_TIMEOUT, fs.set_description(&record.encode())).await;
-        if let Err(error) = stored.unwrap_or(Err(weft_fs::Error::Busy)) {
-            tracing::debug!("cannot copy the settings of share {} to its disks: {error}", record.name);
+    async fn describe(&self, served: &Served, record: &StoreRecord) {
+        let stored = within(&*self.world, SHARE_TIMEOUT, served.set_description(&record.encode())).await;
+        if let Err(error) = stored.unwrap_or_else(|| Err(weft_fs::Error::Busy.into())) {
+            tracing::debug!("cannot copy the settings of {record} to its disks: {error}");
         }
     }
 }

@@ -16,11 +16,12 @@ use crate::lock::LockCommand;
 use crate::pool_arguments::{DiskCommand, NodeCommand, Playground};
 use crate::recover::Recover;
 use crate::share_arguments::ShareCommand;
+use crate::volume_arguments::VolumeCommand;
 
 pub const NFS_PORT: u16 = 2049;
 pub const SIZES: &str = "In sizes, 10G and 10GB are powers of 1000, and 10GiB is a power of 1024.";
 
-/// Pools the disks of one machine or many, and serves them as file shares. Start with `weft serve`.
+/// Pools the disks of one machine or many, and serves them as file shares and block volumes. Start with `weft serve`.
 #[derive(Parser)]
 #[command(name = "weft", version)]
 pub struct Arguments {
@@ -48,6 +49,9 @@ pub enum Command {
     /// Create, list, show, change, move and delete shares
     #[command(subcommand)]
     Share(ShareCommand),
+    /// Create, list, show, change, resize, move and delete block volumes
+    #[command(subcommand)]
+    Volume(VolumeCommand),
     /// List, drain and remove the nodes of a cluster
     #[command(subcommand)]
     Node(NodeCommand),
@@ -80,7 +84,7 @@ pub enum Command {
     /// Prepare a cluster
     #[command(subcommand)]
     Cluster(ClusterCommand),
-    /// Measure any NFS server
+    /// Measure any NFS server or block device
     Bench(weft_bench::Args),
 }
 
@@ -112,6 +116,12 @@ pub struct Serve {
     /// The portmapper's port, or off
     #[arg(long, value_name = "PORT", default_value = "111")]
     pub portmap_port: Port,
+    /// NBD's port, 0 for a free one, or off [default: 10809, or off if that is taken]
+    #[arg(long, value_name = "PORT")]
+    pub nbd_port: Option<Port>,
+    /// iSCSI's port, 0 for a free one, or off [default: 3260, or off if that is taken]
+    #[arg(long, value_name = "PORT")]
+    pub iscsi_port: Option<Port>,
     /// An address for the admin API, which speaks TLS beyond loopback. Can be repeated [default: loopback]
     #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = address)]
     pub api_listen: Vec<IpAddr>,

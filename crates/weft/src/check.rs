@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use weft_node::{CheckReport, DataDirectory};
 
 use crate::arguments::{Format, Storage};
-use crate::text::{count, size};
+use crate::text::{count, size, stores};
 
 pub async fn run(data: &Path, storage: Storage, format: Format) -> Result<()> {
     let directory = DataDirectory::open(data, &storage.disks)?;
@@ -33,7 +33,7 @@ fn in_words(report: &CheckReport) -> String {
         Some(replicas) => {
             (count(replicas, "replica"), "\nWhole shares span nodes, and are checked by the cluster's scrub.")
         }
-        None => (count(report.shares, "share"), ""),
+        None => (stores(report.shares, report.volumes), ""),
     };
     format!("{findings}Checked {} in {what}: {verdict}.{note}", size(report.checked_bytes))
 }

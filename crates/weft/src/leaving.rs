@@ -9,7 +9,7 @@ use weft_node::Part;
 use crate::pool_arguments::{Force, Manner};
 use crate::print;
 use crate::terminal::{Progress, confirm};
-use crate::text::{count, size};
+use crate::text::{size, stores};
 
 /// When one obstacle has kept a drain from any progress for this long, the command names it.
 const EXPLANATION_DELAY: Duration = Duration::from_secs(2);
@@ -66,14 +66,16 @@ impl Leaver<'_> {
         let mut progress = Progress::of_bytes()?;
         let mut drain = client.start_drain(part).await.with_context(|| format!("cannot drain {name}"))?;
         if no_wait && !drain.is_done {
-            let left = format!("{} and {}", size(drain.remaining_bytes), count(drain.remaining_shares, "share"));
+            let stores = stores(drain.remaining_shares, drain.remaining_volumes);
+            let left = format!("{} and {stores}", size(drain.remaining_bytes));
             return print(&format!("Draining {name}: {left} to move. To see it through, leave out --no-wait."))
                 .map(|()| false);
         }
         let (mut seen, mut since, mut told) = (None, Instant::now(), None);
         while !drain.is_done {
             ensure!(drain.is_ordered, "the drain of {name} was called off");
-            let state = Some((drain.remaining_bytes, drain.remaining_shares, drain.obstacle.clone()));
+            let state =
+                Some((drain.remaining_bytes, drain.remaining_shares + drain.remaining_volumes, drain.obstacle.clone()));
             if state != seen {
                 (seen, since) = (state, Instant::now());
             }

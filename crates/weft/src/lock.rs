@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use clap::Subcommand;
 use weft_api::Client;
-use weft_node::{LockClient, LockInfo, Locks, ShareName, word};
+use weft_node::{LockClient, LockInfo, Locks, StoreName, word};
 
 use crate::arguments::Format;
 use crate::print;
@@ -15,13 +15,13 @@ use crate::text::{count, printable, table};
 pub enum LockCommand {
     /// List the locks and share reservations in a share, and who has them
     List {
-        share: ShareName,
+        share: StoreName,
         #[command(flatten)]
         format: Format,
     },
     /// End all that a dead client holds in a share. One that is alive on NFSv3 would not notice, and write on
     Free {
-        share: ShareName,
+        share: StoreName,
         /// Its address or its id, as weft lock list shows them
         client: LockClient,
     },

@@ -18,6 +18,10 @@ mod share;
 mod share_arguments;
 mod terminal;
 mod text;
+mod volume;
+mod volume_arguments;
+mod volume_image;
+mod volume_text;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -53,6 +57,7 @@ fn run(Arguments { data, command, .. }: Arguments) -> Result<()> {
         Command::Serve(serve) => block_on(serve::run(&data?, *serve))?,
         Command::Status(format) => format.print(&block_on(Client::new(data?).status())??, text::status),
         Command::Share(command) => block_on(share::run(&data?, command))?,
+        Command::Volume(command) => block_on(volume::run(&data?, command))?,
         Command::Node(command) => block_on(pool::node(&data?, command))?,
         Command::Disk(command) => block_on(pool::disk(&data?, command))?,
         Command::Address(command) => block_on(address::run(&data?, command))?,

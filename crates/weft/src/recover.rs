@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use weft_node::{DataDirectory, Recovery, RecoveryOptions};
+use weft_node::{DataDirectory, Kind, Recovered, Recovery, RecoveryOptions};
 
 use crate::arguments::Storage;
 use crate::cluster_arguments::Access;
@@ -31,7 +31,7 @@ pub async fn run(data: &Path, Recover { storage, without_missing, access }: Reco
         is_forced: without_missing,
     };
     let next = if options.cluster.is_some() { "every node" } else { "the node" };
-    let Recovery { progress, shares } = weft_node::recover(DataDirectory::create(data)?, options).await?;
+    let Recovery { progress, stores } = weft_node::recover(DataDirectory::create(data)?, options).await?;
     let missing: String = progress.missing.iter().map(|disk| format!("  {disk}\n")).collect();
     if !progress.is_finished {
         return print(&format!(
@@ -42,14 +42,15 @@ pub async fn run(data: &Path, Recover { storage, without_missing, access }: Reco
     if !missing.is_empty() {
         print(&format!(
             "Warning: these disks were left out:\n{missing}\
-             A share that had all copies of anything on them may be gone, damaged, or as it was at an earlier time."
+             A share or volume that had all copies of anything on them may be gone, damaged, or as it once was."
         ))?;
     }
-    for (name, problem, faults) in &shares {
+    for Recovered { kind, name, problem, faults } in &stores {
+        let kind = if *kind == Kind::Share { "Share" } else { "Volume" };
         print(&match problem {
-            Some(problem) => format!("Share {name} does not open: {problem}"),
-            None if faults.is_empty() => format!("Share {name} is back."),
-            None => format!("Share {name} is incomplete:\n  {}", faults.join("\n  ")),
+            Some(problem) => format!("{kind} {name} does not open: {problem}"),
+            None if faults.is_empty() => format!("{kind} {name} is back."),
+            None => format!("{kind} {name} is incomplete:\n  {}", faults.join("\n  ")),
         })?;
     }
     print(&format!("The coordinator is rebuilt. Start {next} with weft serve."))

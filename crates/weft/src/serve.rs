@@ -25,6 +25,8 @@ pub async fn run(data: &Path, serve: Serve) -> Result<()> {
         listen: serve.listen,
         nfs_port: serve.nfs_port,
         portmap_port: serve.portmap_port,
+        nbd_port: serve.nbd_port,
+        iscsi_port: serve.iscsi_port,
         scrub_interval: serve.scrub_every,
         cluster: serve.cluster.resolve()?,
     };

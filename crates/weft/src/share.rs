@@ -26,10 +26,8 @@ pub async fn run(data: &Path, command: ShareCommand) -> Result<()> {
             settings.format.print(&client.set_share(&settings.name, &change).await?, in_words)
         }
         ShareCommand::Move { name, node, format } => {
-            let (nodes, is_any) = (client.nodes().await?, node.trim().eq_ignore_ascii_case("any"));
-            let home = (!is_any).then(|| NodeInfo::find(&nodes, &node)).transpose()?;
-            let share = client.move_share(&name, home.map(|node| node.id.clone())).await?;
-            format.print(&share, |share| format!("The share {name} is on node {}.", text::owner(share)))
+            let share = client.move_share(&name, home(&client, &node).await?).await?;
+            format.print(&share, |share| format!("The share {name} is on node {}.", text::owner(&share.placement)))
         }
         ShareCommand::Delete { name, yes } => {
             if !yes {
@@ -42,4 +40,10 @@ pub async fn run(data: &Path, command: ShareCommand) -> Result<()> {
             print(&format!("Deleted the share {name}."))
         }
     }
+}
+
+/// The id of the node that the user means, or `None` for any.
+pub async fn home(client: &Client, node: &str) -> Result<Option<String>> {
+    let (nodes, is_any) = (client.nodes().await?, node.trim().eq_ignore_ascii_case("any"));
+    Ok((!is_any).then(|| NodeInfo::find(&nodes, node)).transpose()?.map(|node| node.id.clone()))
 }

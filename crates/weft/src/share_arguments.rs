@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use ipnet::IpNet;
-use weft_node::{ShareChange, ShareName, parse_size};
+use weft_node::{ShareChange, StoreName, parse_size};
 
 use crate::arguments::{Format, SIZES, address};
 
@@ -24,7 +24,7 @@ pub enum ShareCommand {
     List(Format),
     /// Show a share's settings and use, and how to mount it
     Show {
-        name: ShareName,
+        name: StoreName,
         #[command(flatten)]
         format: Format,
     },
@@ -33,7 +33,7 @@ pub enum ShareCommand {
     Set(ShareSettings),
     /// Tie a share to a node, which then owns it whenever it is up. Clients carry on
     Move {
-        name: ShareName,
+        name: StoreName,
         /// A node's name, address or id, or any to let the cluster choose again
         node: String,
         #[command(flatten)]
@@ -41,7 +41,7 @@ pub enum ShareCommand {
     },
     /// Delete a share and all its files, for good
     Delete {
-        name: ShareName,
+        name: StoreName,
         /// Do not ask first
         #[arg(long, short)]
         yes: bool,
@@ -51,13 +51,13 @@ pub enum ShareCommand {
 #[derive(Args)]
 pub struct ShareSettings {
     /// Up to 64 letters, digits, '-', '_' and '.'
-    pub name: ShareName,
+    pub name: StoreName,
     /// A network or address that clients may come from, or loopback, as at first. Can be repeated; replaces the list
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     allow: Option<Vec<Allowed>>,
     /// Like --allow, for clients that may only read; or none, as at first. Can be repeated; replaces the list
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = readers)]
-    read_only: Option<Vec<Readers>>,
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = networks)]
+    read_only: Option<Vec<Networks>>,
     /// Let a client's root act as root
     #[arg(long)]
     no_root_squash: bool,
@@ -83,8 +83,8 @@ pub struct ShareSettings {
     #[arg(long, conflicts_with = "any_port")]
     reserved_port: bool,
     /// The most that the share may hold, or none, as at first
-    #[arg(long, value_name = "SIZE", value_parser = quota, allow_hyphen_values = true)]
-    quota: Option<Quota>,
+    #[arg(long, value_name = "SIZE", value_parser = size_limit, allow_hyphen_values = true)]
+    quota: Option<Limit>,
     /// Copies to keep on different devices: 1 to 3, or auto (two once there are two devices), as at first
     #[arg(long, value_name = "N", value_parser = copies)]
     copies: Option<Copies>,
@@ -94,9 +94,9 @@ pub struct ShareSettings {
 
 // Behind these names, clap does not take the inner `Option` for an optional value.
 type Allowed = Option<IpNet>;
-type Readers = Vec<IpNet>;
-type Quota = Option<NonZeroU64>;
-type Copies = Option<u8>;
+pub type Networks = Vec<IpNet>;
+pub type Limit = Option<NonZeroU64>;
+pub type Copies = Option<u8>;
 
 impl ShareSettings {
     pub fn change(&self) -> ShareChange {
@@ -124,7 +124,7 @@ impl ShareSettings {
 }
 
 /// `None` for one of `words`, in any case.
-fn unless<T>(words: &[&str], text: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+pub fn unless<T>(words: &[&str], text: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
     (!words.contains(&&*text.trim().to_lowercase())).then(|| parse(text.trim())).transpose()
 }
 
@@ -145,7 +145,7 @@ fn loopback() -> Vec<IpNet> {
     ["127.0.0.0/8", "::1/128"].map(|network| network.parse().expect("valid")).into()
 }
 
-fn readers(text: &str) -> Result<Readers> {
+pub fn networks(text: &str) -> Result<Networks> {
     let networks = unless(&["none"], text, |text| Ok(network(text)?.map_or_else(loopback, |network| vec![network])));
     Ok(networks?.unwrap_or_default())
 }
@@ -154,10 +154,10 @@ fn id(text: &str) -> Result<u32> {
     text.trim().parse().ok().context("give a number, as id -u or id -g prints it on a client")
 }
 
-fn quota(text: &str) -> Result<Quota> {
+pub fn size_limit(text: &str) -> Result<Limit> {
     unless(&["none"], text, |text| Ok(parse_size(text)?.try_into()?))
 }
 
-fn copies(text: &str) -> Result<Copies> {
+pub fn copies(text: &str) -> Result<Copies> {
     unless(&["auto"], text, |text| text.parse().context("give a small number, or auto"))
 }

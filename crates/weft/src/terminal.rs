@@ -1,15 +1,18 @@
 //! Questions, progress bars and signals. Without a terminal nothing is asked, and no bar is drawn.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// In a large pool an answer takes a look at every extent, which must not be all that the node does.
 const REST_FACTOR: u32 = 4;
+/// More than any secret has, so that endless input is refused as too long.
+const SECRET_BYTES_MAX: u64 = 1024;
 
 /// `refusal` is the error unless the answer is yes.
 pub fn confirm(question: &str, refusal: &str) -> Result<()> {
@@ -19,6 +22,25 @@ pub fn confirm(question: &str, refusal: &str) -> Result<()> {
     io::stdin().read_line(&mut answer)?;
     ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "{refusal}");
     Ok(())
+}
+
+/// All of standard input, without the line end that may close it. A terminal gives one line, and does not show it.
+pub fn read_secret(what: &str) -> Result<String> {
+    let (mut input, mut secret) = (io::stdin(), String::new());
+    let read = match tcgetattr(&input) {
+        Ok(usual) => {
+            let mut hidden = usual.clone();
+            hidden.local_modes = (hidden.local_modes - LocalModes::ECHO) | LocalModes::ECHONL;
+            tcsetattr(&input, OptionalActions::Now, &hidden)?;
+            let read = write!(io::stderr(), "{what}: ").and_then(|()| input.read_line(&mut secret));
+            tcsetattr(&input, OptionalActions::Now, &usual)?;
+            read
+        }
+        Err(_) => input.by_ref().take(SECRET_BYTES_MAX).read_to_string(&mut secret),
+    };
+    read.with_context(|| format!("cannot read the {what} from standard input"))?;
+    // Editors and PowerShell on Windows may put a byte order mark first.
+    Ok(secret.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
 }
 
 pub fn note(text: &str) {

@@ -7,12 +7,13 @@ use std::path::{self, Path};
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use weft_api::Status;
-use weft_node::{Invitation, NfsMount, Service, ShareInfo};
+use weft_node::{Invitation, NfsMount, Placement, Service, ShareInfo};
 
 use crate::address;
 use crate::arguments::default_data;
 use crate::distribution_text;
 use crate::pool_text::{affected_files, disks, nodes};
+use crate::volume_text;
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
@@ -20,6 +21,12 @@ pub fn size(bytes: u64) -> String {
 
 pub fn count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Volumes are named only if there are any.
+pub fn stores(shares: usize, volumes: usize) -> String {
+    let shares = count(shares, "share");
+    if volumes == 0 { shares } else { format!("{shares} and {}", count(volumes, "volume")) }
 }
 
 /// The start of `weft serve`'s output.
@@ -49,7 +56,8 @@ pub fn status(status: &Status) -> String {
         None => (format!("The node {condition} ({about})."), disks(&node.disks, false)),
     };
     let (addresses, shares) = (address::in_words(&node.addresses), shares(&node.shares));
-    paragraphs([opening, warnings(status), affected_files(node), summary(status), parts, addresses, shares])
+    let volumes = if node.volumes.is_empty() { String::new() } else { volume_text::volumes(&node.volumes) };
+    paragraphs([opening, warnings(status), affected_files(node), summary(status), parts, addresses, shares, volumes])
 }
 
 pub fn shares(shares: &[ShareInfo]) -> String {
@@ -60,7 +68,8 @@ pub fn shares(shares: &[ShareInfo]) -> String {
         let state = if share.problem.is_none() { "served" } else { "not served" };
         let (used, quota) =
             (share.used_bytes.map_or("-".into(), size), share.settings.quota_bytes.map_or("none".into(), size));
-        [share.name.to_string(), state.into(), owner(share), used, quota, share.copies_now.to_string(), clients(share)]
+        let (owner, copies) = (owner(&share.placement), share.placement.copies_now.to_string());
+        [share.name.to_string(), state.into(), owner, used, quota, copies, clients(share)]
     });
     table(Some(["SHARE", "STATE", "OWNER", "USED", "QUOTA", "COPIES", "CLIENTS"]), rows)
 }
@@ -70,13 +79,6 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
     let state = match (&share.problem, share.used_bytes.zip(share.free_bytes)) {
         (None, Some((used, free))) => format!("served; {} used, {} free", size(used), size(free)),
         (problem, _) => format!("not served: {}", problem.as_deref().unwrap_or_default()),
-    };
-    let copies = match (share.copies_now, share.copies.map(usize::from)) {
-        (1, None) => "1, and 2 once there is a disk on another device or node".into(),
-        (now, Some(asked)) if now < asked => {
-            format!("{now}, and {asked} once there are disks on {asked} devices or nodes")
-        }
-        (now, _) => now.to_string(),
     };
     let anonymous = format!("user {} and group {}", settings.anonymous_uid, settings.anonymous_gid);
     let squashed = match (settings.squash_all, settings.root_squash) {
@@ -88,9 +90,9 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
     let fields = fields([
         ("Share", format!("{}{}", share.name, if settings.distributed { " (distributed)" } else { "" })),
         ("State", state),
-        ("Owner", owner(share)),
+        ("Owner", owner(&share.placement)),
         ("Quota", settings.quota_bytes.map_or("none".into(), size)),
-        ("Copies", copies),
+        ("Copies", copies(&share.placement)),
         ("Clients", clients(share)),
         squashed,
         ("Their ports", ports.into()),
@@ -99,9 +101,19 @@ pub fn share(share: &ShareInfo, data: &Path) -> String {
     paragraphs([fields, distribution, mounting(share, data)])
 }
 
-pub fn owner(share: &ShareInfo) -> String {
-    let owner = share.owner.as_deref().unwrap_or("-");
-    match &share.home {
+pub fn copies(placement: &Placement) -> String {
+    match (placement.copies_now, placement.copies.map(usize::from)) {
+        (1, None) => "1, and 2 once there is a disk on another device or node".into(),
+        (now, Some(asked)) if now < asked => {
+            format!("{now}, and {asked} once there are disks on {asked} devices or nodes")
+        }
+        (now, _) => now.to_string(),
+    }
+}
+
+pub fn owner(placement: &Placement) -> String {
+    let owner = placement.owner.as_deref().unwrap_or("-");
+    match &placement.home {
         None => owner.into(),
         Some(home) if home == owner => format!("{owner} (tied to it)"),
         Some(home) => format!("{owner} (until {home} can take it)"),
@@ -114,14 +126,18 @@ fn summary(Status { node, api, api_fingerprint }: &Status) -> String {
         places += &format!(" in {}", count(node.nodes.len(), "node"));
     }
     let floating = node.addresses.iter().filter(|it| it.node.is_some()).map(|it| it.address);
-    let nfs = Service { addresses: floating.chain(node.nfs.addresses.clone()).collect(), ..node.nfs.clone() };
+    let also_floating = |own: &Service| {
+        service(&Service { addresses: floating.clone().chain(own.addresses.clone()).collect(), ..own.clone() })
+    };
     fields([
         ("Directory", printable(&node.data_directory.to_string_lossy())),
         ("Data", node.protection.clone()),
         ("Healing", node.healing.join("\n")),
         ("Space", format!("{} of {} used, on {places}", size(node.used_bytes), size(node.total_bytes))),
-        ("NFS", service(&nfs)),
+        ("NFS", also_floating(&node.nfs)),
         ("Portmapper", service(&node.portmap)),
+        ("NBD", also_floating(&node.nbd)),
+        ("iSCSI", also_floating(&node.iscsi)),
         ("Peers", node.peers.as_ref().map(service).unwrap_or_default()),
         ("Admin API", service(api)),
         ("Its TLS", api_fingerprint.as_ref().map(|it| format!("SHA-256 fingerprint {it}")).unwrap_or_default()),
@@ -181,7 +197,7 @@ pub fn program() -> String {
 }
 
 /// The command that reaches this node.
-fn weft(data: &Path) -> String {
+pub fn weft(data: &Path) -> String {
     let data = path::absolute(data).unwrap_or_else(|_| data.to_owned());
     let is_default = env::var_os("WEFT_DATA").is_none() && default_data().is_some_and(|default| default == data);
     if is_default { program() } else { format!("{} --data {}", program(), quoted_path(&data)) }
@@ -191,7 +207,7 @@ pub fn quoted_path(path: &Path) -> String {
     quoted(&printable(&path.to_string_lossy()))
 }
 
-fn quoted(word: &str) -> String {
+pub fn quoted(word: &str) -> String {
     shlex::try_quote(word).expect("no path or address holds a zero byte").into()
 }
 
@@ -200,12 +216,12 @@ pub fn printable(path: &str) -> String {
     if path.contains(char::is_control) { path.escape_debug().to_string() } else { path.into() }
 }
 
-fn paragraphs<const N: usize>(paragraphs: [String; N]) -> String {
+pub fn paragraphs<const N: usize>(paragraphs: [String; N]) -> String {
     paragraphs.into_iter().filter(|paragraph| !paragraph.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
 /// Leaves out those that are empty.
-fn fields<const N: usize>(fields: [(&str, String); N]) -> String {
+pub fn fields<const N: usize>(fields: [(&str, String); N]) -> String {
     table(
         None,
         fields.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [format!("{name}:"), value]),

@@ -1,9 +1,9 @@
-//! The calls between nodes that distributed shares need.
+//! The calls between nodes that distributed shares need, and the others that go to a store's owner.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures_util::future::{Either, LocalBoxFuture, select};
@@ -19,11 +19,12 @@ use weft_transport::{Handler, Lane, Message, Network, Service};
 use crate::limits::{DOORS_LIFETIME, ERRAND_PATIENCE};
 use crate::locks::Question;
 use crate::mounting::reachable;
-use crate::{Catalogue, Node};
+use crate::{Catalogue, Node, Resize};
 
-/// Of a node in a cluster, once it serves clients.
+/// Of a node in a cluster.
 pub struct Peering {
-    node: Weak<Node>,
+    /// Once it serves clients.
+    node: OnceLock<Weak<Node>>,
     network: Arc<dyn Network>,
     /// Other nodes' answers to [`Call::Doors`], and when they came.
     doors: Mutex<BTreeMap<SocketAddr, (Duration, Doors)>>,
@@ -51,6 +52,10 @@ pub(crate) enum Call {
     Locks {
         member: u64,
         question: Question,
+    },
+    Resize {
+        volume: u64,
+        resize: Resize,
     },
 }
 
@@ -95,11 +100,18 @@ fn unavailable(member: u64, fault: &str) -> Error {
     })
 }
 
+impl Peering {
+    pub fn new(network: Arc<dyn Network>) -> Self {
+        Self { node: OnceLock::new(), network, doors: Mutex::default() }
+    }
+}
+
 impl Catalogue {
-    /// Lets parts on other nodes be reached from now on. The background work runs on the calling core.
-    pub(crate) fn serve_parts(self: &Arc<Self>, node: &Arc<Node>, network: Arc<dyn Network>) {
-        network.serve(Service::Parts, Arc::<Self>::downgrade(self));
-        self.peering.get_or_init(|| Peering { node: Arc::downgrade(node), network, doors: Mutex::default() });
+    /// Lets clients be referred to this node, and its parts move. The background work runs on the calling core.
+    pub(crate) fn serve_parts(self: &Arc<Self>, node: &Arc<Node>) {
+        if let Some(peering) = self.peering.get() {
+            peering.node.get_or_init(|| Arc::downgrade(node));
+        }
         self.world.spawn(Box::pin(super::heat::watch(Arc::downgrade(self))));
     }
 
@@ -120,11 +132,12 @@ impl Catalogue {
     }
 
     async fn answer(&self, call: Call) -> Result<Vec<u8>, Error> {
-        let node = || self.peering.get().and_then(|peering| peering.node.upgrade());
+        let node = || self.peering.get().and_then(|peering| peering.node.get()?.upgrade());
         let open = |member| self.shares.by_id(member).ok_or_else(|| unavailable(member, "is not open"));
         match call {
             Call::Errand { member, errand } => open(member)?.fs.run_errand(&errand).await,
             Call::Locks { member, question } => question.answer(&open(member)?.fs).await,
+            Call::Resize { volume, resize } => self.resize_here(volume, resize).await,
             Call::Doors => Ok(node().map(|node| Doors::of(&node)).unwrap_or_default().encode()),
             Call::Give { part, to } => {
                 if let Some(node) = node() {

@@ -14,7 +14,7 @@ use weft_fs::Family;
 use super::courier::Call;
 use crate::Catalogue;
 use crate::limits::{HEAT_INTERVAL, HOT_OPERATIONS_PER_SECOND, RELIEF_SHARE_MAX, SWAP_REST};
-use crate::share::{ShareRecord, Stage};
+use crate::store::{Stage, StoreRecord};
 
 /// A part's id, its node, and its operations per second.
 type Heat = (u64, NodeId, f64);
@@ -33,7 +33,9 @@ pub async fn watch(catalogue: Weak<Catalogue>) {
         sleep.await;
         let Some(this) = catalogue.upgrade().filter(|it| !it.is_stopped.load(Ordering::Acquire)) else { return };
         let before = std::mem::take(&mut was_hot);
-        for record in this.list().into_iter().map(|slot| slot.record).filter(|it| it.stage == Stage::Live) {
+        let is_spread = |record: &&StoreRecord| record.is_distributed() && record.stage == Stage::Live;
+        let spread = Vec::from_iter(this.slots.lock().values().map(|slot| &slot.record).filter(is_spread).cloned());
+        for record in spread {
             let Some(Swap { hot, cold, with }) = this.find_swap(&record).await else { continue };
             if !before.contains(&record.id) {
                 was_hot.push(record.id);
@@ -47,9 +49,9 @@ pub async fn watch(catalogue: Weak<Catalogue>) {
 }
 
 impl Catalogue {
-    async fn find_swap(self: &Arc<Self>, record: &ShareRecord) -> Option<Swap> {
+    async fn find_swap(self: &Arc<Self>, record: &StoreRecord) -> Option<Swap> {
         let (family, this) = (Family::new(record.id, self.courier()), self.fabric.node());
-        let measure = async |part: ShareRecord| {
+        let measure = async |part: StoreRecord| {
             let loads = family.loads(part.id - record.id).await.map_err(drop)?;
             let holder = self.fabric.holder(part.shard).ok_or(())?;
             Ok::<Heat, ()>((part.id, holder, loads.iter().map(|load| load.operations_per_second).sum()))

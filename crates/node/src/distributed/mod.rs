@@ -14,26 +14,32 @@ use weft_fs::{Courier, Family, members, top_of};
 use weft_runtime::within;
 
 use crate::limits::{POLL_INTERVAL, SHARE_CHANGE_PATIENCE};
-use crate::share::{ShareRecord, Stage};
+use crate::store::{Contents, Stage, StoreRecord};
 use crate::{Catalogue, Error};
 pub(crate) use courier::Call;
 pub use courier::Peering;
 pub use overview::{DirectoryInfo, Distribution, PartInfo};
 
-impl ShareRecord {
+impl StoreRecord {
     /// For a new one.
     pub fn distributed(mut self) -> Self {
-        (self.id, self.shard, self.settings.distributed) = (top_of(self.id), ShardId(top_of(self.id)), true);
+        if let Contents::Share(settings) = &mut self.contents {
+            (self.id, self.shard, settings.distributed) = (top_of(self.id), ShardId(top_of(self.id)), true);
+        }
         self
     }
 
+    pub fn is_distributed(&self) -> bool {
+        self.share().is_some_and(|settings| settings.distributed)
+    }
+
     pub fn is_part(&self) -> bool {
-        self.settings.distributed && self.id != top_of(self.id)
+        self.is_distributed() && self.id != top_of(self.id)
     }
 
     /// None, unless it is a distributed share's own record.
     pub fn parts(&self) -> impl Iterator<Item = Self> {
-        let ids = (self.settings.distributed && !self.is_part()).then(|| members(self.id).skip(1));
+        let ids = (self.is_distributed() && !self.is_part()).then(|| members(self.id).skip(1));
         ids.into_iter().flatten().map(|id| Self { id, shard: ShardId(id), home: None, ..self.clone() })
     }
 
@@ -45,18 +51,18 @@ impl ShareRecord {
 
 impl Catalogue {
     /// The record of a share, and those of its parts that are not deleted yet.
-    pub(crate) fn with_parts(&self, record: ShareRecord) -> Vec<ShareRecord> {
-        let is_left = |part: &ShareRecord| part.stage != Stage::Deleting || self.fabric.holder(part.shard).is_some();
+    pub(crate) fn with_parts(&self, record: StoreRecord) -> Vec<StoreRecord> {
+        let is_left = |part: &StoreRecord| part.stage != Stage::Deleting || self.fabric.holder(part.shard).is_some();
         record.parts().filter(is_left).chain([record.clone()]).collect()
     }
 
     /// Adds the shards that its parts lack, and deals them out to the nodes in turn.
-    pub(crate) fn with_new_parts(&self, transaction: Transaction, record: &ShareRecord) -> Transaction {
+    pub(crate) fn with_new_parts(&self, transaction: Transaction, record: &StoreRecord) -> Transaction {
         let mut nodes = self.willing_nodes();
         nodes.extend(nodes.is_empty().then(|| self.fabric.node()));
         let missing = record.parts().filter(|part| self.fabric.holder(part.shard).is_none());
         let add =
-            |transaction, (part, &node): (ShareRecord, _)| self.fabric.with_shard_of(transaction, part.shard, node);
+            |transaction, (part, &node): (StoreRecord, _)| self.fabric.with_shard_of(transaction, part.shard, node);
         missing.zip(nodes.iter().cycle()).fold(transaction, add)
     }
 
@@ -69,7 +75,7 @@ impl Catalogue {
     }
 
     /// Waits until each part of a new share has its file system.
-    pub(crate) async fn await_parts(self: &Arc<Self>, record: &ShareRecord) -> Result<(), Error> {
+    pub(crate) async fn await_parts(self: &Arc<Self>, record: &StoreRecord) -> Result<(), Error> {
         let family = Family::new(record.id, self.courier());
         let is_wanted = || self.slots.lock().get(&record.id).is_some_and(|slot| slot.record.stage == Stage::Creating);
         let all = async {

@@ -8,7 +8,7 @@ use weft_fs::{Family, member_of};
 
 use crate::Node;
 use crate::limits::DIRECTORIES_SHOWN_MAX;
-use crate::share::ShareRecord;
+use crate::store::StoreRecord;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Distribution {
@@ -39,9 +39,9 @@ pub struct DirectoryInfo {
 
 impl Node {
     /// `None` for a standard share.
-    pub(crate) async fn distribution(&self, record: &ShareRecord) -> Option<Distribution> {
-        let family = record.settings.distributed.then(|| Family::new(record.id, self.catalogue.courier()))?;
-        let survey = async |part: ShareRecord| {
+    pub(crate) async fn distribution(&self, record: &StoreRecord) -> Option<Distribution> {
+        let family = record.is_distributed().then(|| Family::new(record.id, self.catalogue.courier()))?;
+        let survey = async |part: StoreRecord| {
             let (index, holder) = (part.id - record.id, self.fabric().holder(part.shard));
             let loads = family.loads(index).await.ok().map(|loads| {
                 BTreeMap::from_iter(loads.iter().map(|it| (it.directory, it.operations_per_second.ceil() as u64)))

@@ -12,6 +12,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 
 use super::Floating;
+use super::Listeners;
 use super::announce::{Announcer, tickle};
 use super::connections::Connection;
 use super::interfaces::{Interfaces, Site, step_aside};
@@ -19,7 +20,6 @@ use super::limits::*;
 use super::records::{Obstacle, Offer, Seat, Stance, Table, is_up};
 use crate::Error;
 use crate::limits::POLL_INTERVAL;
-use crate::nfs::Listeners;
 
 pub struct Keeper {
     floating: Arc<Floating>,
@@ -168,7 +168,7 @@ impl Keeper {
             listening.shutdown().await;
             let mut state = self.floating.state.lock();
             state.clients.insert(address, self.floating.connections.close(address));
-            self.listeners.give_up(address);
+            self.listeners.nfs.give_up(address);
         }
     }
 

@@ -10,6 +10,7 @@ mod connections;
 mod holding;
 mod interfaces;
 mod limits;
+mod listeners;
 mod peers;
 mod records;
 mod requests;
@@ -29,10 +30,10 @@ use weft_transport::{Handler, Network, Peers, Service};
 pub use address::FloatingAddress;
 pub use connections::Connections;
 pub use interfaces::floating_here;
+pub use listeners::Listeners;
 pub use requests::AddressInfo;
 
 use crate::limits::HANDOVER_PATIENCE;
-use crate::nfs::Listeners;
 use crate::node::poll;
 use connections::Connection;
 use holding::Keeper;
@@ -70,7 +71,8 @@ impl Floating {
     /// A single node holds its addresses when this returns. The background work runs on the calling core.
     pub async fn start(fabric: Arc<Fabric>, peers: Option<Arc<Peers>>, listeners: Listeners) -> Arc<Self> {
         let (state, news, progress) = Default::default();
-        let this = Arc::new(Self { fabric, peers, connections: listeners.connections.clone(), state, news, progress });
+        let this =
+            Arc::new(Self { fabric, peers, connections: listeners.nfs.connections.clone(), state, news, progress });
         let mut keeper = Keeper::new(this.clone(), listeners);
         keeper.round().await;
         tokio::task::spawn_local(keeper.run());
