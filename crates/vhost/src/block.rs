@@ -1,0 +1,238 @@
+//! The virtio block device: its features, its configuration and its requests.
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, Bytes};
+use futures_util::{StreamExt, stream};
+use tokio::task::yield_now;
+use weft_disk::Buffer;
+use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, PIECE_BYTES, REQUEST_BYTES_MAX, SECTOR_BYTES};
+
+use crate::chain::Chain;
+use crate::error::Closed;
+use crate::limits::{
+    LARGE_WRITE_BYTES, PIECES_AT_ONCE, QUEUES_MAX, SEGMENT_BYTES_MAX, SEGMENTS_MAX, ZEROED_SECTORS_MAX,
+};
+use crate::memory::{Log, Memory};
+use crate::wire::CONFIG_BYTES_MAX;
+
+const SIZE_MAX: u64 = 1 << 1;
+const SEG_MAX: u64 = 1 << 2;
+const BLK_SIZE: u64 = 1 << 6;
+const FLUSH: u64 = 1 << 9;
+const TOPOLOGY: u64 = 1 << 10;
+const CONFIG_WCE: u64 = 1 << 11;
+const MQ: u64 = 1 << 12;
+const DISCARD: u64 = 1 << 13;
+const WRITE_ZEROES: u64 = 1 << 14;
+pub const FEATURES: u64 = SIZE_MAX | SEG_MAX | BLK_SIZE | FLUSH | TOPOLOGY | CONFIG_WCE | MQ | DISCARD | WRITE_ZEROES;
+
+const T_IN: u32 = 0;
+const T_OUT: u32 = 1;
+const T_FLUSH: u32 = 4;
+const T_GET_ID: u32 = 8;
+const T_DISCARD: u32 = 11;
+const T_WRITE_ZEROES: u32 = 13;
+
+const S_OK: u8 = 0;
+const S_IOERR: u8 = 1;
+const S_UNSUPP: u8 = 2;
+
+const HEADER_BYTES: usize = 16;
+/// A range to discard or to zero.
+const RANGE_BYTES: usize = 16;
+const UNMAP: u32 = 1;
+const ID_BYTES: usize = 20;
+
+/// `virtio_blk_config`, and zeros for the fields that later versions add.
+pub fn configuration(size_bytes: u64) -> [u8; CONFIG_BYTES_MAX] {
+    let (mut space, physical_sectors) = ([0; CONFIG_BYTES_MAX], PHYSICAL_SECTOR_BYTES / SECTOR_BYTES);
+    let mut fields = &mut space[..];
+    fields.put_u64_le(size_bytes / u64::from(SECTOR_BYTES)); // capacity
+    fields.put_u32_le(SEGMENT_BYTES_MAX); // size_max
+    fields.put_u32_le(SEGMENTS_MAX); // seg_max
+    fields.put_u32_le(0); // geometry
+    fields.put_u32_le(SECTOR_BYTES); // blk_size
+    fields.put_slice(&[physical_sectors.ilog2() as u8, 0]); // physical_block_exp, alignment_offset
+    fields.put_u16_le(physical_sectors as u16); // min_io_size
+    fields.put_u32_le(0); // opt_io_size
+    fields.put_u16_le(0); // writeback
+    fields.put_u16_le(QUEUES_MAX); // num_queues
+    fields.put_u32_le(ZEROED_SECTORS_MAX); // max_discard_sectors
+    fields.put_u32_le(1); // max_discard_seg
+    fields.put_u32_le(physical_sectors); // discard_sector_alignment
+    fields.put_u32_le(ZEROED_SECTORS_MAX); // max_write_zeroes_sectors
+    fields.put_u32_le(1); // max_write_zeroes_seg
+    fields.put_u8(1); // write_zeroes_may_unmap
+    space
+}
+
+enum Failure {
+    Status(u8),
+    Closed(Closed),
+}
+
+const INVALID: Failure = Failure::Status(S_IOERR);
+
+impl Failure {
+    fn is_closed(&self) -> bool {
+        matches!(self, Self::Closed(_))
+    }
+}
+
+impl From<Closed> for Failure {
+    fn from(closed: Closed) -> Self {
+        Self::Closed(closed)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Ended(ending) => Self::Closed(ending.into()),
+            _ => Self::Status(S_IOERR),
+        }
+    }
+}
+
+/// A request whose status is written, and which the ring does not show yet.
+pub struct Done {
+    pub chain: Chain,
+    /// Of the writable buffers before the status, from their start.
+    touched_bytes: usize,
+    is_ok: bool,
+}
+
+impl Done {
+    /// The writable bytes that have a new value, up to the first that may not.
+    pub fn written_bytes(&self) -> u32 {
+        let data_bytes = if self.is_ok { self.touched_bytes } else { 0 };
+        (data_bytes + usize::from(data_bytes + 1 == self.chain.writable.bytes)) as u32
+    }
+
+    pub fn mark(&self, log: &Log) -> Result<(), Closed> {
+        let writable = &self.chain.writable;
+        writable.mark(log, 0..self.touched_bytes)?;
+        writable.mark(log, writable.bytes - 1..writable.bytes)
+    }
+}
+
+/// What the request may hold of the node's memory while it runs.
+pub fn buffer_bytes(chain: &Chain) -> usize {
+    chain.list_bytes() + (chain.readable.bytes + chain.writable.bytes).min(PIECES_AT_ONCE * PIECE_BYTES as usize)
+}
+
+pub async fn perform(disk: &Attachment, memory: &Memory, chain: Chain) -> Result<Done, Closed> {
+    let mut touched_bytes = 0;
+    let status = match (Request { disk, memory, chain: &chain }).run(&mut touched_bytes).await {
+        Ok(()) => S_OK,
+        Err(Failure::Status(status)) => status,
+        Err(Failure::Closed(closed)) => return Err(closed),
+    };
+    chain.writable.copy_in(memory, chain.writable.bytes - 1, &[status]);
+    Ok(Done { chain, touched_bytes, is_ok: status == S_OK })
+}
+
+#[derive(Clone, Copy)]
+struct Request<'a> {
+    disk: &'a Attachment,
+    memory: &'a Memory,
+    chain: &'a Chain,
+}
+
+impl Request<'_> {
+    async fn run(self, touched_bytes: &mut usize) -> Result<(), Failure> {
+        let Chain { readable, writable, is_in_memory, .. } = self.chain;
+        let given_bytes = readable.bytes.checked_sub(HEADER_BYTES).filter(|_| *is_in_memory).ok_or(INVALID)?;
+        let mut header = &self.fields::<HEADER_BYTES>(0)?[..];
+        let (kind, _priority, sector) = (header.get_u32_le(), header.get_u32_le(), header.get_u64_le());
+        match (kind, given_bytes, writable.bytes - 1) {
+            (T_IN, 0, bytes) | (T_OUT, bytes, 0) => {
+                if bytes > REQUEST_BYTES_MAX as usize || !bytes.is_multiple_of(SECTOR_BYTES as usize) {
+                    return Err(INVALID);
+                }
+                *touched_bytes = writable.bytes - 1;
+                match bytes <= PIECE_BYTES as usize {
+                    true => self.transfer(kind, offset_of(sector)?, 0..bytes).await,
+                    false => Box::pin(self.transfer_pieces(kind, offset_of(sector)?, bytes)).await,
+                }
+            }
+            // Every write that has been answered is durable.
+            (T_FLUSH, 0, 0) => Ok(()),
+            (T_GET_ID, 0, bytes) => {
+                *touched_bytes = bytes.min(ID_BYTES);
+                let id = format!("{:032x}", self.disk.listing().description().serial);
+                writable.copy_in(self.memory, 0, &id.as_bytes()[..*touched_bytes]);
+                Ok(())
+            }
+            (T_DISCARD | T_WRITE_ZEROES, RANGE_BYTES, 0) => Box::pin(self.zero(kind)).await,
+            (T_IN | T_OUT | T_FLUSH | T_GET_ID | T_DISCARD | T_WRITE_ZEROES, ..) => Err(INVALID),
+            _ => Err(Failure::Status(S_UNSUPP)),
+        }
+    }
+
+    fn fields<const BYTES: usize>(self, start: usize) -> Result<[u8; BYTES], Closed> {
+        let mut fields = [0; BYTES];
+        self.chain.readable.copy_out(self.memory, start..start + BYTES, &mut &mut fields[..]);
+        self.memory.loss.check().map(|()| fields)
+    }
+
+    /// Moves `part` of the request's data, which as a whole begins at `offset` in the volume.
+    async fn transfer(self, kind: u32, offset: u64, part: Range<usize>) -> Result<(), Failure> {
+        let offset = offset + part.start as u64;
+        if kind == T_OUT {
+            return Ok(self.disk.write(offset, self.own_copy(part)?).await?);
+        }
+        let mut start = part.start;
+        for chunk in &self.disk.read(offset, part.len() as u32).await? {
+            self.chain.writable.copy_in(self.memory, start, chunk);
+            start += chunk.len();
+        }
+        Ok(())
+    }
+
+    /// Waits for every piece, so that none lands after a failure was reported.
+    async fn transfer_pieces(self, kind: u32, offset: u64, bytes: usize) -> Result<(), Failure> {
+        if offset.saturating_add(bytes as u64) > self.disk.listing().description().size_bytes {
+            return Err(INVALID);
+        }
+        let piece = |start: usize| async move {
+            let result = self.transfer(kind, offset, start..bytes.min(start + PIECE_BYTES as usize)).await;
+            // Or a cached read would hold the core for all its pieces.
+            yield_now().await;
+            result
+        };
+        let pieces = stream::iter((0..bytes).step_by(PIECE_BYTES as usize)).map(piece);
+        let results: Vec<_> = pieces.buffer_unordered(PIECES_AT_ONCE).collect().await;
+        // If the client is cut off, a piece may yet land, so no other failure may be reported.
+        results.into_iter().max_by_key(|result| result.as_ref().err().map(Failure::is_closed)).unwrap_or(Ok(()))
+    }
+
+    /// The guest may change its buffers at any time, so what is checksummed must be a copy.
+    fn own_copy(self, part: Range<usize>) -> Result<Bytes, Closed> {
+        let (readable, range) = (&self.chain.readable, HEADER_BYTES + part.start..HEADER_BYTES + part.end);
+        let data = if part.len() >= LARGE_WRITE_BYTES {
+            let mut buffer = Buffer::with_capacity(part.len());
+            readable.copy_out(self.memory, range, &mut buffer);
+            buffer.freeze()
+        } else {
+            let mut buffer = Vec::with_capacity(part.len());
+            readable.copy_out(self.memory, range, &mut buffer);
+            buffer.into()
+        };
+        self.memory.loss.check().map(|()| data)
+    }
+
+    async fn zero(self, kind: u32) -> Result<(), Failure> {
+        let mut range = &self.fields::<RANGE_BYTES>(HEADER_BYTES)?[..];
+        let (sector, sectors, flags) = (range.get_u64_le(), range.get_u32_le(), range.get_u32_le());
+        if flags != 0 && (kind, flags) != (T_WRITE_ZEROES, UNMAP) {
+            return Err(Failure::Status(S_UNSUPP));
+        }
+        Ok(self.disk.zero(offset_of(sector)?, offset_of(sectors.into())?).await?)
+    }
+}
+
+fn offset_of(sector: u64) -> Result<u64, Failure> {
+    sector.checked_mul(SECTOR_BYTES.into()).ok_or(INVALID)
+}

@@ -1,0 +1,281 @@
+//! One running queue, served by one task in turns.
+//!
+//! A turn takes requests from the ring, polls each once, parks those that must wait, and shows the answers in batches.
+//! Then the core's other tasks run. Orders from the session are followed between turns.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{unconstrained, yield_now};
+use tokio::time::{Sleep, sleep_until};
+use weft_socket::{Account, Budget, Charge};
+use weft_volume::Attachment;
+
+use crate::block::{self, Done};
+use crate::chain::Chain;
+use crate::error::{Broken, Closed};
+use crate::event::{Event, Kicks};
+use crate::limits::{BATCH_REQUESTS, PARKED_MAX, POLL_TIME, TURN_BYTES_MAX, TURN_REQUESTS_MAX};
+use crate::memory::{Log, Memory};
+use crate::ring::Ring;
+
+/// What may change while a queue runs.
+#[derive(Clone, Default)]
+pub struct Setup {
+    pub is_enabled: bool,
+    pub call: Option<Arc<Event>>,
+    pub error: Option<Arc<Event>>,
+    /// Where the used ring lies for the log, if writes to it are logged.
+    pub used_address: Option<u64>,
+}
+
+pub enum Order {
+    /// It is answered once nothing of the former setup is used for new requests, or for logging.
+    Follow(Setup, Memory, Option<Log>, oneshot::Sender<()>),
+    /// It is answered with the ring's base, once every request that was taken has its answer.
+    Stop(oneshot::Sender<u16>),
+}
+
+enum Pause {
+    /// There may be more to do at once.
+    Turn,
+    Empty,
+    /// A parked request, the clock or an order will wake it.
+    Blocked,
+    Memory(usize),
+}
+
+/// Takes no request before its first order. When the orders end, it drops the requests that it has.
+pub async fn run(
+    ring: Ring,
+    kick: Event,
+    disk: &Attachment,
+    budget: &Budget,
+    orders: mpsc::UnboundedReceiver<Order>,
+) -> Result<(), Closed> {
+    let (no_output, charged_bytes) = (RefCell::default(), Cell::new(0));
+    let queue = Queue {
+        ring,
+        kicks: kick.listen()?,
+        disk,
+        setup: Setup::default(),
+        memory: Rc::default(),
+        log: None,
+        stopping: None,
+        is_broken: false,
+        account: Account::new(budget, &no_output, &charged_bytes),
+        launch: |memory: Rc<Memory>, chain, charge| async move {
+            let _charge = charge;
+            block::perform(disk, &memory, chain).await
+        },
+        spare: None,
+        parked: FuturesUnordered::new(),
+        grace: None,
+        idle_since: None,
+        is_busy: false,
+    };
+    // Turns bound the work. Tokio's own budget would only park requests that could have been answered at once.
+    unconstrained(queue.run(orders)).await
+}
+
+struct Queue<'a, L, F> {
+    ring: Ring,
+    kicks: Kicks,
+    disk: &'a Attachment,
+    setup: Setup,
+    memory: Rc<Memory>,
+    log: Option<Log>,
+    stopping: Option<oneshot::Sender<u16>>,
+    is_broken: bool,
+    account: Account<'a>,
+    /// Makes a request's future. It is a field so that the future's type has a name, `F`, and its box can be reused.
+    launch: L,
+    spare: Option<Pin<Box<F>>>,
+    parked: FuturesUnordered<Pin<Box<F>>>,
+    /// Runs while the next request waits for a region to return.
+    grace: Option<Pin<Box<Sleep>>>,
+    idle_since: Option<Instant>,
+    /// Whether its last idle time was so short that watching the ring would have paid.
+    is_busy: bool,
+}
+
+impl<'a, L, F> Queue<'a, L, F>
+where
+    L: Fn(Rc<Memory>, Chain, Charge<'a>) -> F,
+    F: Future<Output = Result<Done, Closed>>,
+{
+    async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Order>) -> Result<(), Closed> {
+        loop {
+            let order = tokio::select! {
+                biased;
+                order = orders.recv() => order,
+                result = self.work() => break result?,
+            };
+            match order {
+                Some(Order::Follow(setup, memory, log, followed)) => {
+                    self.ring.follow(&memory, log.clone().zip(setup.used_address))?;
+                    (self.setup, self.memory, self.log) = (setup, memory.into(), log);
+                    // The last interrupt may have gone to a former eventfd, or with a former process.
+                    self.setup.call.iter().for_each(|call| call.signal());
+                    let _ = followed.send(());
+                }
+                Some(Order::Stop(stopped)) => self.stopping = Some(stopped),
+                None => return Ok(()),
+            }
+        }
+        let _ = self.stopping.map(|stopped| stopped.send(self.ring.base()));
+        Ok(())
+    }
+
+    /// Ends when the queue has stopped. Loses nothing if it is dropped.
+    async fn work(&mut self) -> Result<(), Closed> {
+        loop {
+            match poll_fn(|context| self.turn(context)).await? {
+                Pause::Memory(bytes) => self.account.wait(bytes).await,
+                Pause::Turn => yield_now().await,
+                Pause::Empty | Pause::Blocked => return Ok(()),
+            }
+        }
+    }
+
+    fn turn(&mut self, context: &mut Context) -> Poll<Result<Pause, Closed>> {
+        while self.kicks.poll(context)?.is_ready() {}
+        self.resume(context)?;
+        let parked_before = self.parked.len();
+        let pause = self.take_in(context)?;
+        let finished = self.parked.len() > parked_before && self.resume(context)?;
+        self.show()?;
+        self.account.settle();
+        Poll::Ready(Ok(match pause {
+            Pause::Turn | Pause::Memory(_) => pause,
+            _ if self.stopping.is_some() && self.parked.is_empty() && !self.takes_requests() => pause,
+            Pause::Blocked if finished => Pause::Turn,
+            Pause::Empty if !self.may_sleep()? => Pause::Turn,
+            _ => return Poll::Pending,
+        }))
+    }
+
+    fn takes_requests(&self) -> bool {
+        !self.is_broken && if self.stopping.is_some() { self.ring.has_resumed() } else { self.setup.is_enabled }
+    }
+
+    /// With an empty ring. It is not watched while requests are parked, which would only take time from their work.
+    fn may_sleep(&mut self) -> Result<bool, Closed> {
+        if self.parked.is_empty() {
+            let now = Instant::now();
+            if now - *self.idle_since.get_or_insert(now) < POLL_TIME && self.is_busy {
+                return Ok(false);
+            }
+        }
+        self.ring.ask_for_kick()?;
+        Ok(self.ring.peek() == Ok(None))
+    }
+
+    /// Polls the parked requests that are new or were woken, and says whether any finished.
+    fn resume(&mut self, context: &mut Context) -> Result<bool, Closed> {
+        let mut finished = false;
+        while let Poll::Ready(Some(done)) = self.parked.poll_next_unpin(context) {
+            self.answer(&done?)?;
+            finished = true;
+        }
+        if finished {
+            // Or a busy queue would use its memory again and again while others wait.
+            self.account.settle();
+        }
+        Ok(finished)
+    }
+
+    fn take_in(&mut self, context: &mut Context) -> Result<Pause, Closed> {
+        let mut turn_bytes = 0;
+        for started in 0..TURN_REQUESTS_MAX {
+            if !self.takes_requests() || self.parked.len() >= PARKED_MAX {
+                return Ok(Pause::Blocked);
+            }
+            let Some(chain) = self.ring.peek().transpose() else { return Ok(Pause::Empty) };
+            let chain = chain.and_then(|head| Chain::walk(head, |number| self.ring.descriptor(number), &self.memory));
+            if matches!(chain, Err(Broken::Outside) | Ok(Chain { is_in_memory: false, .. })) && self.in_grace(context) {
+                return Ok(Pause::Blocked);
+            }
+            let chain = match chain {
+                Ok(chain) => chain,
+                Err(broken) => return self.give_up(broken).map(|()| Pause::Blocked),
+            };
+            let (bytes, is_idle) = (size_of::<F>() + block::buffer_bytes(&chain), self.parked.is_empty());
+            if !self.account.cover(bytes, is_idle) {
+                return Ok(if is_idle { Pause::Memory(bytes) } else { Pause::Blocked });
+            }
+            if started == 0 {
+                self.ring.decline_kicks()?;
+                self.is_busy = self.idle_since.take().map_or(self.is_busy, |since| since.elapsed() < POLL_TIME);
+            }
+            turn_bytes += bytes;
+            self.start(chain, bytes)?;
+            if self.ring.unshown() >= BATCH_REQUESTS {
+                self.show()?;
+            }
+            if turn_bytes >= TURN_BYTES_MAX {
+                break;
+            }
+        }
+        Ok(Pause::Turn)
+    }
+
+    fn in_grace(&mut self, context: &mut Context) -> bool {
+        let end = self.memory.unsettled_until.filter(|&end| Instant::now() < end);
+        self.grace = end.map(|end| Box::pin(sleep_until(end.into())));
+        self.grace.as_mut().is_some_and(|grace| grace.poll_unpin(context).is_pending())
+    }
+
+    fn give_up(&mut self, broken: Broken) -> Result<(), Closed> {
+        self.memory.loss.check()?;
+        let volume = &self.disk.listing().description().name;
+        tracing::warn!("a guest's queue on volume {volume} is stopped until the guest resets the device: {broken}");
+        self.is_broken = true;
+        self.setup.error.iter().for_each(|error| error.signal());
+        Ok(())
+    }
+
+    fn start(&mut self, chain: Chain, bytes: usize) -> Result<(), Closed> {
+        self.ring.take(chain.head);
+        let future = (self.launch)(self.memory.clone(), chain, self.account.charge(bytes));
+        let mut future = match self.spare.take() {
+            Some(mut boxed) => {
+                boxed.set(future);
+                boxed
+            }
+            None => Box::pin(future),
+        };
+        // A parked future is polled again in this turn, and gets its real waker then.
+        match future.poll_unpin(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(done) => {
+                self.spare = Some(future);
+                self.answer(&done?)
+            }
+            Poll::Pending => {
+                self.parked.push(future);
+                Ok(())
+            }
+        }
+    }
+
+    /// The log is the one of this moment, which may have begun after the request did.
+    fn answer(&mut self, done: &Done) -> Result<(), Closed> {
+        self.log.iter().try_for_each(|log| done.mark(log))?;
+        self.ring.answer(done.chain.head, done.written_bytes())
+    }
+
+    fn show(&mut self) -> Result<(), Closed> {
+        if self.ring.show()? {
+            self.setup.call.iter().for_each(|call| call.signal());
+        }
+        self.memory.loss.check()
+    }
+}
