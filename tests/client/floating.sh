@@ -1,16 +1,26 @@
 #!/bin/bash
 # Two clients work through a floating address on NFSv4.2, while the node that they talk to dies, or the share's owner.
+# They also hold locks on 4.0 and 4.1.
 source "$(dirname "$0")/cluster.bash"
 
 server=10.77.0.50 version=4.2
+
+mount_every_minor_version() {
+    local older
+    mount_share files
+    for older in 4.0 4.1; do
+        mkdir "/mnt/$older"
+        timeout 60 mount -o "vers=$older" "$server:/files" "/mnt/$older"
+    done
+}
 
 mount_the_floating_address() {
     form_cluster
     new_share files --copies 2
     "$WEFT" address add "$server"
     boot a b
-    on a mount_share files
-    on b mount_share files
+    on a mount_every_minor_version
+    on b mount_every_minor_version
     on a sqlite3 /mnt/files/counter 'create table counter (n); insert into counter values (0)'
 }
 
@@ -54,22 +64,22 @@ time_writes() {
         printf "%d", 1000 * $most' >/tmp/pause
 }
 
-# work DIRECTORY JOB...: under a lock on DIRECTORY/lock, which it still has when the jobs have ended.
+# work DIRECTORY JOB...: under locks on DIRECTORY/lock*, which it still has when the jobs have ended.
 work() {
-    local job jobs=()
+    local job jobs=() descriptor
     in_new_directory "$1"
-    exec 9>lock
-    flock --nonblock 9
+    exec 7>"/mnt/4.0/$1/lock0" 8>"/mnt/4.1/$1/lock1" 9>lock2
+    for descriptor in 7 8 9; do flock --nonblock $descriptor; done
     for job in "${@:2}"; do
         repeat "$job" &
         jobs+=($!)
     done
     time_writes
     for job in "${jobs[@]}"; do wait "$job"; done
+    # A client that has lost its lock refuses this.
+    for descriptor in 7 8 9; do echo kept | dd conv=fsync status=none >&$descriptor; done
     touch /tmp/ended
     await /tmp/let-go
-    # A client that has lost its lock refuses this.
-    echo kept | dd oflag=sync status=none >&9
     [[ ! -d commit ]] || git -C commit fsck --strict
 }
 
@@ -111,7 +121,7 @@ is_locked() { ! flock --nonblock "$1" true; }
 
 # outlives NAME NODE: it loses power, so its connections just go silent.
 outlives() {
-    local a b counted guest
+    local a b counted guest minor
     counted=$(on a sqlite3 /mnt/files/counter 'select n from counter')
     for guest in a b; do on $guest begin; done
     on a work "$1-a" commit unpack count &
@@ -124,8 +134,10 @@ outlives() {
     all_go_on
     for guest in a b; do on $guest touch /tmp/enough; done
     for guest in a b; do on $guest await /tmp/ended; done
-    on a is_locked "/mnt/files/$1-b/lock"
-    on b is_locked "/mnt/files/$1-a/lock"
+    for minor in 0 1 2; do
+        on a is_locked "/mnt/files/$1-b/lock$minor"
+        on b is_locked "/mnt/files/$1-a/lock$minor"
+    done
     for guest in a b; do on $guest touch /tmp/let-go; done
     wait $a
     wait $b

@@ -2,8 +2,10 @@
 # Locks between two clients, a and b, which have the share at /mnt/VERSION for each version.
 source "$(dirname "$0")/harness.bash"
 
-# That each client makes in a SQLite check. The emulated clients are slow, so only the default version gets 500.
+# That each client makes in a SQLite check. The emulated clients are slow, so only the default version gets 500,
+# unless FULL is set.
 additions=25
+[[ -z ${FULL-} ]] || additions=500
 
 # mount_at DIRECTORY VERSION [SERVER]: with no other option.
 mount_at() {
@@ -16,7 +18,7 @@ mount_every_version() {
     local version
     rpcbind &>/dev/null
     rpc.statd --no-notify &>/dev/null
-    for version in 3 4.0 4.2; do mount_at "/mnt/$version" "$version"; done
+    for version in 3 4.{0..2}; do mount_at "/mnt/$version" "$version"; done
 }
 
 # both COMMAND...
@@ -65,13 +67,14 @@ count_together() {
 
 sqlite_counts_right_on_version_3() { count_together 3 3; }
 sqlite_counts_right_on_version_4_0() { count_together 4.0 4.0; }
+sqlite_counts_right_on_version_4_1() { count_together 4.1 4.1; }
 sqlite_counts_right_on_version_4_2() { additions=500 count_together 4.2 4.2; }
 sqlite_counts_right_between_versions_3_and_4() { count_together 3 4.2; }
 
 # each COMMAND NAME [ARGUMENT]...: on a file of its own for each version.
 each() {
     local version jobs=() job
-    for version in 3 4.0 4.2; do
+    for version in 3 4.{0..2}; do
         "$1" "/mnt/$version/$2-$version" "${@:3}" &
         jobs+=($!)
     done
@@ -117,25 +120,44 @@ one_client_keeps_the_locks_of_two_servers_apart() {
     ip address add 10.77.0.11/24 dev bridge0
     WEFT_DATA=$work/second listen=10.77.0.11 start_node --api-port off
     WEFT_DATA=$work/second new_share files
-    for version in 3 4.0 4.2; do on a mount_at "/mnt/$version-second" "$version" 10.77.0.11; done
+    for version in 3 4.{0..2}; do on a mount_at "/mnt/$version-second" "$version" 10.77.0.11; done
     on b each hold apart
-    for version in 3 4.0 4.2; do on a hold "/mnt/$version-second/apart-$version"; done
+    for version in 3 4.{0..2}; do on a hold "/mnt/$version-second/apart-$version"; done
     on a each is_taken apart --nonblock
     on a is_taken /mnt/4.2-second/apart-3 --nonblock
     both let_go
 }
 
+# A client takes its name when it first mounts a server.
+become_a_clone() {
+    local version
+    hostname clone
+    for version in 4.{0..2}; do
+        eventually umount "/mnt/$version"
+        mount_at "/mnt/$version" "$version"
+    done
+}
+
 two_clones_with_one_name_both_work() {
     local guest
-    for guest in a b; do
-        on $guest hostname clone
-        on $guest mount_at /mnt/4.1 4.1
-        on $guest hold /mnt/4.1/of-$guest
-    done
-    grep 'same name' "$WEFT_DATA.log"
-    count_together 4.1 4.1
-    on a is_taken /mnt/4.1/of-b --nonblock
-    on b is_taken /mnt/4.1/of-a --nonblock
+    both become_a_clone
+    for guest in a b; do on $guest each hold of-$guest; done
+    same "$(grep -o 'same name.*NFSv4\..' "$WEFT_DATA.log" | sort -u | wc -l)" 3
+    additions=25 count_together 4.1 4.0
+    on a each is_taken of-b --nonblock
+    on b each is_taken of-a --nonblock
+    both let_go
+}
+
+the_administrator_frees_the_locks_of_one_client() {
+    on a hold /mnt/3/freed
+    on b hold /mnt/3/spared
+    on b is_taken /mnt/3/freed --nonblock
+    same "$("$WEFT" lock list files --json | jq ".locks[] | select(.address == \"${addresses[a]}\") | .inode")" \
+        "$(on a stat -c %i /mnt/3/freed)"
+    "$WEFT" lock free files "${addresses[a]}"
+    on b gets /mnt/3/freed
+    on a is_taken /mnt/3/spared --nonblock
     both let_go
 }
 
@@ -154,6 +176,7 @@ prepare boot a b
 prepare both mount_every_version
 check sqlite_counts_right_on_version_3
 check sqlite_counts_right_on_version_4_0
+check sqlite_counts_right_on_version_4_1
 check sqlite_counts_right_on_version_4_2
 check sqlite_counts_right_between_versions_3_and_4
 check a_lock_is_free_after_its_waiter_gave_up
@@ -162,4 +185,5 @@ check locks_are_kept_over_a_kill_of_the_server
 check one_client_keeps_the_locks_of_two_servers_apart
 check a_client_that_announces_a_reboot_loses_its_locks
 check two_clones_with_one_name_both_work
+check the_administrator_frees_the_locks_of_one_client
 check stored_data_is_sound

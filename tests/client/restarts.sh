@@ -40,16 +40,18 @@ an_open_file_and_a_working_directory_outlive_restarts() { during hold_file_and_d
 
 # The second mount shares no cache with the first, so the client does not know that the file it removes is open.
 hold_deleted_file() {
-    mkdir /mnt/other
-    mount -t nfs -o vers=3,nolock,nosharecache "$server:/files" /mnt/other
+    local other=/mnt/other-$version
+    mkdir "$other"
+    mount -t nfs -o vers=3,nolock,nosharecache "$(findmnt -no SOURCE /mnt/files)" "$other"
     in_new_directory deleted
     echo old >file
     exec 3<file
-    rm /mnt/other/deleted/file
+    rm "$other"/deleted/file
     pause
-    echo new | tee /mnt/other/deleted/{file,{1..200}} >/dev/null
+    echo new | tee "$other"/deleted/{file,{1..200}} >/dev/null
     cold
-    refused 'Stale file handle' cat <&3
+    # Version 4 has told the server of the open, so the file is kept.
+    if [[ $version == 3 ]]; then refused 'Stale file handle' cat <&3; else same "$(cat <&3)" old; fi
 }
 
 a_deleted_files_handle_never_reaches_a_newer_file() { during hold_deleted_file stop_and_kill; }
@@ -107,14 +109,11 @@ no_retry_through_a_restarting_relay_runs_twice() {
 }
 
 prepare serve_to a
-check an_open_file_and_a_working_directory_outlive_restarts
-check a_deleted_files_handle_never_reaches_a_newer_file
-check dd_survives_bursts_of_kills
-check no_retry_through_a_restarting_relay_runs_twice
-for minor in 0 2; do
-    switch_to 4.$minor a
+for next in 4.0 4.1 4.2 ''; do
     check an_open_file_and_a_working_directory_outlive_restarts
+    check a_deleted_files_handle_never_reaches_a_newer_file
     check dd_survives_bursts_of_kills
     check no_retry_through_a_restarting_relay_runs_twice
+    [[ -z $next ]] || switch_to "$next" a
 done
 suffix='' check stored_data_is_sound
