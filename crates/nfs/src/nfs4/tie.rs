@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use weft_fs::{Error, Handle, Identity, News, Open, ROOT};
 
 use super::Nfs4;
-use super::clients::{Client, Standing};
+use super::clients::{Client, Inner, Standing};
 
 use super::fault::Outcome;
 use super::limits::{ASSERTED_AT_ONCE, REFUSAL_PATIENCE, TICK};
@@ -212,6 +212,10 @@ impl Nfs4 {
         }
         // Their CLOSE may have overtaken the assertion.
         let left: foldhash::HashSet<_> = opens(client, tie).iter().map(|open| (open.inode, open.ticket)).collect();
+        // Being forgotten closes nothing.
+        if client.inner.lock().standing != Standing::Confirmed {
+            return Err(Error::Expired);
+        }
         tie.owed
             .lock()
             .extend(asserted.iter().map(|open| (open.inode, open.ticket)).filter(|open| !left.contains(open)));
@@ -222,7 +226,8 @@ impl Nfs4 {
     async fn recall(&self, client: &Client, tie: &Tie, inode: u64) {
         let (file, now) = (Handle { inode, ..tie.root }, client.born.elapsed());
         let wanted = {
-            let states = &mut client.inner.lock().states;
+            // One that was forgotten meanwhile has no states here, but still believes in them.
+            let Inner { states, standing: Standing::Confirmed, .. } = &mut *client.inner.lock() else { return };
             let found = states.of(file, DELEGATE).and_then(|serial| Some((serial, states.by_serial.get_mut(&serial)?)));
             match found {
                 Some((serial, State { kind: Kind::Delegation { recalled, has_agreed }, seqid, file, .. })) => {
