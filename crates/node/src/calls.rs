@@ -1,7 +1,7 @@
 //! What only one node knows or can do, and how the others ask it. Every call has a deadline.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use futures_util::future::{LocalBoxFuture, join, join_all};
@@ -22,6 +22,8 @@ use crate::{DiskOption, Error, Node, addressed};
 enum Request {
     Report(Scope),
     AddDisk(DiskOption),
+    /// For an iSCSI initiator that has reached this address.
+    Portal(IpAddr),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +46,7 @@ enum Reply {
     Report(Report),
     Added(DiskId),
     Failed(Error),
+    Portal(Option<SocketAddr>),
 }
 
 impl Record for Request {
@@ -104,13 +107,17 @@ impl Node {
         }
     }
 
+    pub(crate) async fn portal_of(&self, node: NodeId, beside: IpAddr) -> Option<SocketAddr> {
+        if let Ok(Reply::Portal(portal)) = self.call(node, Request::Portal(beside)).await { portal } else { None }
+    }
+
     async fn call(&self, to: NodeId, request: Request) -> Result<Reply, Error> {
         let Some((cluster, _)) = self.cluster.as_ref().filter(|_| to != self.fabric().node()) else {
             return self.answer(request).await;
         };
         let failed = |fault: String| Error::Failed(format!("node {} {fault}", self.name_of(to).unwrap_or_default()));
         let address = self.fabric().address_of(to).ok_or_else(|| failed("is down; start it first".into()))?;
-        let patience = if matches!(request, Request::Report(_)) { REPORT_PATIENCE } else { DISK_ADDITION_PATIENCE };
+        let patience = if matches!(request, Request::AddDisk(_)) { DISK_ADDITION_PATIENCE } else { REPORT_PATIENCE };
         let message = addressed::message(to, request);
         let reply =
             tokio::time::timeout(patience, cluster.peers.call(address, Service::Admin, Lane::Forwarded, message));
@@ -125,6 +132,7 @@ impl Node {
         Ok(match request {
             Request::Report(scope) => Reply::Report(self.report(scope).await),
             Request::AddDisk(disk) => Reply::Added(self.storage.pool.add(disk).await?),
+            Request::Portal(beside) => Reply::Portal(self.portal(beside)),
         })
     }
 

@@ -42,7 +42,7 @@ mod volume;
 mod volume_changes;
 mod volume_requests;
 
-pub use block::BlockAccess;
+pub use block::{BlockAccess, ISCSI_PORT};
 pub use catalogue::Catalogue;
 pub use check::{CheckReport, check};
 pub use cluster::{ClusterAccess, ClusterOptions};
@@ -66,5 +66,6 @@ pub use store::{Kind, Placement, StoreName};
 pub use volume::{Resize, VolumeChange, VolumeClient, VolumeInfo};
 pub use weft_disk::IoMode;
 pub use weft_etcd::Options as EtcdOptions;
+pub use weft_nbd::PORT as NBD_PORT;
 pub use weft_transport::{ClusterKey, PORT as PEER_PORT};
 pub use weft_volume::{Chap, SECTOR_BYTES};

@@ -112,6 +112,7 @@ impl Node {
             if let Some((cluster, _)) = &node.cluster {
                 cluster.peers.serve(Service::Admin, Arc::downgrade(&node) as Weak<dyn Handler>);
                 node.catalogue.serve_parts(&node);
+                node.block.follow_peers(&node);
             }
             tokio::task::spawn_local(forget_disks(Arc::downgrade(&node)));
             Ok(node)

@@ -23,6 +23,8 @@ pub struct Gate {
     pub round: Round,
     pub writer: Writer,
     pub reservations: Reservations,
+    /// When a RESERVE was last made or kept, or else when the volume was opened.
+    pub kept: Duration,
     pub pace: Pace,
     /// Reads and writes through each node.
     pub traffic: SmallVec<[(u64, u64); 2]>,

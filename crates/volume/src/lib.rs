@@ -24,8 +24,8 @@ pub use attachment::{Attachment, Client, Protocol};
 pub use error::{Ending, Error, OpenError};
 pub use forward::Routes;
 pub use limits::{
-    ATTACHMENTS_MAX, COMPARED_BYTES_MAX, PHYSICAL_SECTOR_BYTES, PIECE_BYTES, REPEATED_BYTES_MAX, REQUEST_BYTES_MAX,
-    SECTOR_BYTES, VOLUME_BYTES_MAX,
+    ATTACHMENTS_MAX, COMPARED_BYTES_MAX, PHYSICAL_SECTOR_BYTES, PIECE_BYTES, REGISTRANTS_MAX, REPEATED_BYTES_MAX,
+    REQUEST_BYTES_MAX, RESERVE_LIFETIME, SECTOR_BYTES, VOLUME_BYTES_MAX,
 };
 pub use listing::Listing;
 pub use sectors::Run;

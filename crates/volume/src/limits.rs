@@ -44,3 +44,5 @@ pub const MAPPED_POINTERS_MAX: usize = 2048;
 pub const REGISTRANTS_MAX: usize = 256;
 /// Enough to tell every registrant. Beyond it the oldest is forgotten, since its initiator may never come back.
 pub const ATTENTIONS_MAX: usize = REGISTRANTS_MAX;
+/// A RESERVE that its session has not kept for this long gives way to others, since that session's node has died.
+pub const RESERVE_LIFETIME: Duration = Duration::from_secs(10);

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use weft_coordinator::record::Record;
 use weft_shard::{Answer, Intent, Sequence, Shard, Transaction, View};
 
-use crate::OpenError;
 use crate::call::{Call, Once, Operation, Reply, Round, Setback};
 use crate::gate::Gate;
 use crate::layout::{self, Header, Root};
-use crate::reservation::Action;
+use crate::reservation::{Action, Denial};
+use crate::{Error, OpenError, RESERVE_LIFETIME};
 
 pub struct Volume {
     pub(crate) shard: Arc<Shard>,
@@ -41,6 +41,7 @@ impl Volume {
                 round: Round { epoch: shard.epoch(), number: 0 },
                 writer: load(view, Root::Writer)?.unwrap_or_default(),
                 reservations: load(view, Root::Reservations)?.unwrap_or_default(),
+                kept: shard.world().monotonic(),
                 ..Gate::default()
             })
         };
@@ -108,7 +109,7 @@ impl Volume {
     }
 
     pub(crate) async fn perform(&self, call: &Call, data: &Bytes) -> Result<Reply, Setback> {
-        match &call.operation {
+        let result = match &call.operation {
             &Operation::Read { offset, bytes } => self.read(call, offset, bytes).await,
             &Operation::Write { offset } => self.write(call, offset, data).await,
             // Boxed, since the others would make every request's future larger.
@@ -128,7 +129,33 @@ impl Volume {
                 Box::pin(self.shard.read(renew)).await
             }
             Operation::Flush => Ok(Box::pin(self.shard.flush()).await.map(|()| Reply::Flushed)?),
+        };
+        let may_rest_on_reserve = matches!(
+            result,
+            Err(Setback::Failed(Error::Denied(Denial::Conflict)))
+                | Ok(Reply::Reserved(_, Err(Denial::Conflict)) | Reply::Reservations(_))
+        );
+        if may_rest_on_reserve && Box::pin(self.lapse()).await? { Err(Setback::Away) } else { result }
+    }
+
+    /// Ends a RESERVE that is no longer kept, and says whether there was one.
+    async fn lapse(&self) -> Result<bool, Setback> {
+        let now = self.shard.world().monotonic();
+        let is_due = |gate: &Gate| gate.reservations.reserver().is_some() && now > gate.kept + RESERVE_LIFETIME;
+        if !is_due(&self.gate.lock()) {
+            return Ok(false);
         }
+        let revoke = |txn: &mut Transaction| {
+            let mut gate = self.gate.lock();
+            if is_due(&gate) {
+                let mut after = gate.reservations.clone();
+                after.revoke();
+                Root::Reservations.store(txn, &after.encode())?;
+                gate.reservations = after;
+            }
+            Ok(true)
+        };
+        self.shard.change(Intent::Release, Answer::WhenDurable, revoke).await
     }
 
     async fn reservations(&self) -> Result<Reply, Setback> {
@@ -149,6 +176,9 @@ impl Volume {
             }
             let mut after = gate.reservations.clone();
             let outcome = after.apply(nexus, action);
+            if outcome.is_ok() && matches!(action, Action::Reserve | Action::Keep) {
+                gate.kept = now;
+            }
             if after != gate.reservations {
                 Root::Reservations.store(txn, &after.encode())?;
                 once.remember(txn, key, &outcome)?;

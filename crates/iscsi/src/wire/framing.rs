@@ -55,7 +55,11 @@ impl Digests {
 
     pub fn check_head(self, head: &[u8]) -> Result<(), Malformed> {
         let is_sound = |(covered, digest): (&[u8], &[u8; DIGEST_BYTES])| crc32_iscsi(covered).to_le_bytes() == *digest;
-        if !self.header || head.split_last_chunk().is_some_and(is_sound) { Ok(()) } else { Err(Malformed::HeaderDigest) }
+        if !self.header || head.split_last_chunk().is_some_and(is_sound) {
+            Ok(())
+        } else {
+            Err(Malformed::HeaderDigest)
+        }
     }
 
     pub fn check_data(self, data: &[u8], tail: &[u8]) -> Result<(), Malformed> {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
+use weft_iscsi::{LUN, target_name};
 use weft_volume::Description;
 
 use super::Block;
@@ -66,7 +67,7 @@ impl Block {
         BlockAccess {
             nbd_uri,
             nbd_socket,
-            iscsi_url: portal(&listeners.iscsi).map(|portal| format!("iscsi://{portal}/{name}/0")),
+            iscsi_url: portal(&listeners.iscsi).map(|portal| format!("iscsi://{portal}/{}/{LUN}", target_name(volume))),
             vhost_socket: self.directory.address(&vhost_socket(name)),
             invitation: outside.filter(|_| !is_listed).map(IpNet::trunc),
             obstacles,

@@ -4,6 +4,7 @@
 
 mod access;
 mod directory;
+mod portals;
 mod ports;
 mod servers;
 
@@ -16,11 +17,11 @@ use tokio::task::{AbortHandle, JoinSet};
 use weft_volume::{Listing, Volumes};
 
 pub use access::BlockAccess;
-pub use ports::{BlockSockets, Listeners};
+pub use ports::{BlockSockets, ISCSI_PORT, Listeners};
 
 use crate::floating::Connections;
 use crate::listen::Cores;
-use crate::{Catalogue, Error};
+use crate::{Catalogue, Error, Node};
 use directory::{NBD_SOCKET, SocketDirectory, vhost_socket};
 use servers::Servers;
 
@@ -59,6 +60,11 @@ impl Block {
         this.follow_volumes();
         tokio::task::spawn_local(keep_following(Arc::downgrade(&this), catalogue.volumes.clone()));
         Ok(this)
+    }
+
+    /// Lets iSCSI initiators learn of the other nodes.
+    pub fn follow_peers(&self, node: &Arc<Node>) {
+        self.listeners.servers.portals.follow(node);
     }
 
     /// Gives each listed volume its socket, and takes those of deleted ones away. For the core that has started it.

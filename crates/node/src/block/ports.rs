@@ -11,7 +11,7 @@ use crate::floating::Connections;
 use crate::listen::Cores;
 use crate::{Error, Options, Port, Service, Sockets};
 
-const ISCSI_PORT: u16 = 3260;
+pub const ISCSI_PORT: u16 = 3260;
 
 pub struct BlockSockets {
     nbd: (Service, Sockets),

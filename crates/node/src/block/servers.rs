@@ -10,11 +10,14 @@ use tokio::sync::watch;
 use weft_socket::Budget;
 use weft_volume::Listing;
 
+use super::portals::NodePortals;
 use crate::Catalogue;
 use crate::limits::SHARE_TIMEOUT;
 use crate::listen::Cores;
 
 pub struct Servers {
+    pub portals: Arc<NodePortals>,
+    iscsi: Arc<weft_iscsi::Server>,
     nbd: Arc<weft_nbd::Server>,
     vhost: Arc<weft_vhost::Server>,
     /// Each connection holds a receiver.
@@ -26,8 +29,10 @@ impl Servers {
     pub fn new(catalogue: &Arc<Catalogue>, cores: &Cores, memory_bytes: u64) -> Arc<Self> {
         let budget = Arc::new(Budget::new(memory_bytes as usize));
         let vhost = weft_vhost::Server::new(catalogue.volumes.clone(), budget.clone(), cores.all());
+        let portals = Arc::new(NodePortals::new(catalogue.fabric.node()));
+        let iscsi = weft_iscsi::Server::new(catalogue.volumes.clone(), budget.clone(), portals.clone());
         let nbd = weft_nbd::Server::new(catalogue.volumes.clone(), budget);
-        Arc::new(Self { nbd, vhost, is_stopped: watch::Sender::new(false) })
+        Arc::new(Self { portals, iscsi, nbd, vhost, is_stopped: watch::Sender::new(false) })
     }
 
     pub async fn nbd_tcp(self: Arc<Self>, stream: TcpStream) {
@@ -39,7 +44,7 @@ impl Servers {
     }
 
     pub async fn iscsi(self: Arc<Self>, stream: TcpStream) {
-        self.until_stopped(async { drop(stream) }).await;
+        self.until_stopped(self.iscsi.clone().serve_tcp(stream)).await;
     }
 
     pub async fn vhost(self: Arc<Self>, stream: UnixStream, listing: Arc<Listing>) {

@@ -1,0 +1,70 @@
+use weft_iscsi::wire::{Command, Header, ReadyToTransfer, TaskRequest, TaskResponse};
+use weft_iscsi::{Sense, WINDOW};
+
+use crate::MIB;
+use crate::initiator::{GOOD, Initiator, READ, TEST_UNIT_READY, WRITE, fails, on_range};
+use crate::nodes::Nodes;
+
+/// A write of the first sector that waits for its data.
+fn begin_write(initiator: &mut Initiator) -> (Command, ReadyToTransfer) {
+    let command = initiator.command(&on_range(WRITE, 0, 512), true, 512);
+    initiator.send(command, &[]);
+    let Some((Header::ReadyToTransfer(request), _)) = initiator.receive() else { panic!("no R2T") };
+    (command, request)
+}
+
+#[test]
+fn an_aborted_write_that_waited_for_an_owner_never_lands() {
+    let nodes = Nodes::start(MIB);
+    let listing = nodes.rig.volumes.by_name("disk").unwrap();
+    for (node, function) in (0..2).flat_map(|node| [1, 2, 4, 5, 6].map(|function| (node, function))) {
+        let (mut initiator, volume) = (nodes.session(node, "a", ""), listing.volume());
+        assert_eq!(initiator.write(0, &[1; 512]), GOOD);
+        listing.set_volume(None);
+        let command = initiator.command(&on_range(WRITE, 0, 512), true, 512);
+        initiator.send(command, &[2; 512]);
+        initiator.begin_managing(function, &command);
+        // Until there is an owner, the abort is not certain.
+        initiator.ping();
+        listing.set_volume(volume);
+        assert_eq!(initiator.managed(), TaskResponse::COMPLETE);
+        let is_reset = function >= TaskRequest::LOGICAL_UNIT_RESET;
+        assert_eq!(initiator.ask(TEST_UNIT_READY, 0), if is_reset { fails(Sense::RESET) } else { GOOD });
+        assert_eq!(initiator.read(0, 512), Ok(vec![1; 512]));
+    }
+}
+
+#[test]
+fn an_abort_hits_only_its_task_and_reopens_the_window() {
+    let nodes = Nodes::start(MIB);
+    let mut initiator = nodes.session(0, "a", "");
+    let writes = Vec::from_iter((0..WINDOW).map(|_| begin_write(&mut initiator)));
+    assert_eq!(initiator.ping().max_cmd_sn, initiator.cmd_sn - 1);
+    assert_eq!(initiator.manage(TaskRequest::ABORT_TASK, &writes[0].0), TaskResponse::COMPLETE);
+    assert_eq!(initiator.ping().max_cmd_sn, initiator.cmd_sn);
+    initiator.supply(&writes[1].1, &[1; 512]);
+    initiator.supply(&writes[0].1, &[2; 512]);
+    assert_eq!(initiator.finish(&[]), GOOD);
+    assert_eq!(initiator.read(0, 512), Ok(vec![1; 512]));
+
+    assert_eq!(initiator.manage(TaskRequest::ABORT_TASK, &writes[1].0), TaskResponse::NO_SUCH_TASK);
+    let unsent = initiator.command(TEST_UNIT_READY, false, 0);
+    assert_eq!(initiator.manage(TaskRequest::ABORT_TASK, &unsent), TaskResponse::COMPLETE);
+    assert_eq!(initiator.manage(7, &unsent), TaskResponse::NOT_SUPPORTED);
+    initiator.log_out();
+}
+
+#[test]
+fn an_ordered_command_waits_for_earlier_ones_and_holds_up_later_ones() {
+    let nodes = Nodes::start(MIB);
+    let mut initiator = nodes.session(0, "a", "");
+    let (_, request) = begin_write(&mut initiator);
+    for attribute in [Command::ORDERED, Command::SIMPLE, Command::HEAD_OF_QUEUE] {
+        let command = initiator.command(&on_range(READ, 0, 512), false, 512);
+        initiator.send(Command { attribute, ..command }, &[]);
+    }
+    assert_eq!(initiator.finish(&[]), Ok(vec![0; 512]));
+    initiator.ping();
+    initiator.supply(&request, &[1; 512]);
+    assert_eq!([(); 3].map(|()| initiator.finish(&[])), [GOOD, Ok(vec![1; 512]), Ok(vec![1; 512])]);
+}
