@@ -97,6 +97,17 @@ several_connections_share_one_session() {
     same "$(ss -Htn state established "dst $server:2049" | wc -l)" 4
 }
 
+df_follows_a_quota_on_each_minor_version() {
+    local version
+    for version in 4.{0..2}; do
+        new_share "limited-$version" --quota 64MiB
+        on a mount_share "limited-$version"
+        same "$(on a space size "/mnt/limited-$version")" 64
+        on a write_noise "/mnt/limited-$version/file" 8
+        between 55 "$(on a space avail "/mnt/limited-$version")" 56
+    done
+}
+
 version=4.2
 prepare serve_to a b
 check_on a several_connections_share_one_session
@@ -106,6 +117,7 @@ check_on a an_inherited_deny_entry_is_enforced
 check_on a the_mode_and_the_acl_follow_each_other
 check_on a extended_attributes_are_kept_and_copied
 check_on a holes_are_punched_found_and_copied_on_the_server
+check df_follows_a_quota_on_each_minor_version
 switch_to 4.0 a b
 check a_delegation_is_recalled_when_another_client_writes
 suffix='' check stored_data_is_sound

@@ -3,6 +3,7 @@
 mod access;
 mod client;
 mod client4;
+mod delegations;
 mod discovery;
 mod failover;
 mod forwarding;

@@ -17,6 +17,10 @@ use crate::node::{Node, limits, wait_until};
 
 pub const DEFAULT: u64 = 1;
 pub const OTHER: u64 = 2;
+/// How nodes call each other, and two of their steps.
+const STEP_PROGRAM: u32 = 0x2057_4654;
+pub const SETTLE: u32 = 44;
+pub const DELEGATE: u32 = 48;
 
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -33,6 +37,8 @@ pub struct State {
     /// Each strikes one call.
     pub faults: VecDeque<Fault>,
     pub set_aside: Vec<Message>,
+    /// Every call of the step with this number meets [`Fault::Delay`].
+    pub withheld: Option<u32>,
     /// The node that each call went to, and its request as it arrived.
     pub calls: Vec<(usize, Message)>,
     pub owners: BTreeMap<u64, usize>,
@@ -67,10 +73,21 @@ impl Mesh {
     pub fn with(limits: Limits) -> Self {
         let state = Arc::new(Mutex::new(State { sessions: [Some(1); 3], ..State::default() }));
         let nodes = [(); 3].map(|()| Node::with(limits.clone()));
-        for (index, node) in nodes.iter().enumerate() {
-            let member = Arc::new(Member { index, shares: node.shares.clone(), state: state.clone() });
-            node.server.join(member.clone(), member);
-        }
+        nodes.iter().enumerate().for_each(|(index, node)| Member::join(index, node, &state));
+        Self::of(nodes, state)
+    }
+
+    /// While it has both shares, which thus get an owner that knows only what is stored.
+    pub fn crash_and_restart_first(self) -> Self {
+        let Self { shares, state, nodes: [first, second, third] } = self;
+        drop(shares);
+        state.lock().owners.clear();
+        let first = first.crash_and_restart();
+        Member::join(0, &first, &state);
+        Self::of([first, second, third], state)
+    }
+
+    fn of(nodes: [Node; 3], state: Arc<Mutex<State>>) -> Self {
         let mesh = Self { shares: ["default", "other"].map(|name| nodes[0].share(name)), state, nodes };
         mesh.hand_over(DEFAULT, 0);
         mesh.hand_over(OTHER, 0);
@@ -109,6 +126,12 @@ impl Mesh {
     }
 }
 
+/// Of those steps that are changes.
+fn is_step(request: &Message, number: u32) -> bool {
+    let call = [STEP_PROGRAM, 1, 1 << 16 | number].map(u32::to_be_bytes);
+    request.head.windows(12).any(|bytes| bytes == call.as_flattened())
+}
+
 /// With its body in one aligned part, as the transport promises.
 fn as_it_arrives(Message { head, body }: Message) -> Message {
     let gather = |whole: Vec<u8>| {
@@ -119,6 +142,13 @@ fn as_it_arrives(Message { head, body }: Message) -> Message {
     Message {
         head,
         body: Some(body.concat()).filter(|whole| !whole.is_empty()).map(gather).into_iter().collect::<Vec<Bytes>>(),
+    }
+}
+
+impl Member {
+    fn join(index: usize, node: &Node, state: &Arc<Mutex<State>>) {
+        let member = Arc::new(Self { index, shares: node.shares.clone(), state: state.clone() });
+        node.server.join(member.clone(), member);
     }
 }
 
@@ -133,7 +163,8 @@ impl Network for Member {
         assert!(matches!((service, lane), (Service::Nfs, Lane::Forwarded | Lane::Changes)));
         let (mut state, to, request) = (self.state.lock(), usize::from(to.port()), as_it_arrives(request));
         state.calls.push((to, request.clone()));
-        let (handler, fault) = (state.handlers[&to].upgrade(), state.faults.pop_front());
+        let withheld = state.withheld.filter(|&step| is_step(&request, step)).map(|_| Fault::Delay);
+        let (handler, fault) = (state.handlers[&to].upgrade(), withheld.or_else(|| state.faults.pop_front()));
         if let Some(Fault::Delay | Fault::Freeze) = fault {
             state.set_aside.push(request.clone());
         }

@@ -1,6 +1,6 @@
 //! The locks of NFSv3 clients, whose portmappers and lock managers the tests play.
 
-mod host;
+pub mod host;
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};

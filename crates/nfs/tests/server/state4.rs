@@ -129,6 +129,26 @@ fn a_removed_file_is_readable_until_it_is_closed_also_after_a_crash() {
 }
 
 #[test]
+fn opens_that_were_asserted_to_one_owner_do_not_count_with_the_next() {
+    let mesh = Mesh::start();
+    let a = Client4::start(&mesh.nodes[1], "a");
+    let [open, closed] = ["open", "closed"].map(|name| a.open(name, BOTH));
+    a.write(&open, "kept").unwrap();
+    a.close(&closed);
+    mesh.state().withheld = Some(SETTLE);
+    let mesh = mesh.crash_and_restart_first();
+    mesh.take_set_aside();
+    let mesh = mesh.crash_and_restart_first();
+    let remover = mesh.nodes[0].client();
+    for name in ["open", "closed"] {
+        remover.call(nfs3::Remove { place: client::place(remover.root(), name) }).unwrap();
+    }
+    mesh.state().withheld = None;
+    wait_until(|| files(&mesh.nodes[0]) < 3);
+    assert_eq!((a.read(&open), files(&mesh.nodes[0])), (Ok(b"kept".into()), 2));
+}
+
+#[test]
 fn a_reservation_binds_clients_of_other_nodes_and_reads_without_an_open() {
     let mesh = Mesh::start();
     let [a, b] = [(1, "a"), (2, "b")].map(|(node, name)| Client4::start(&mesh.nodes[node], name));

@@ -258,6 +258,55 @@ fn a_single_node_holds_them_all_also_after_a_recovery_and_a_migration() {
     });
 }
 
+#[test]
+fn one_is_given_up_while_a_node_has_it_as_its_own_or_its_holder_reaches_neither_etcd_nor_most_nodes() {
+    apart(|directory| {
+        let mut cluster = Cluster::start(directory, Setup::default());
+        cluster.load.finish();
+        cluster.rig(OWNER).succeeds(&format!("address add {}", ADDRESSES[..NODES.len()].join(" ")));
+        let is_even = || NODES.into_iter().all(|node| on_interface(node).len() == 1);
+        wait_until("each node holds one", is_even);
+
+        let own = |verb: &str, address| execute(&format!("{} ip address {verb} {address}/32 dev lo", inside(1)));
+        let contested = on_interface(2)[0];
+        own("add", contested);
+        wait_until("no node holds it", || NODES.into_iter().all(|node| !on_interface(node).contains(&contested)));
+        own("delete", contested);
+        wait_until("it is held again", is_even);
+
+        let held = NODES.map(on_interface);
+        (0..3).for_each(|member| cluster.etcd.kill(member));
+        // It still reaches one other node, which makes half and no majority.
+        (0..2).for_each(|node| cluster.network.cut_calls(3, node));
+        wait_until("it has given its address up", || on_interface(3).is_empty());
+        wait_until("the others keep theirs", || NODES.map(on_interface)[..3] == held[..3]);
+        cluster.network.mend();
+        wait_until("it has taken it again", || NODES.map(on_interface) == held);
+    });
+}
+
+#[test]
+fn none_stays_primary_after_a_restart_of_the_network_or_takes_the_nodes_own_address_along() {
+    apart(|_| {
+        let (_network, rig) = (Network::build(), Rig::new());
+        let _node = rig.start(rig.command("env", &format!("{} {WEFT:?} serve --memory 192MiB", inside(0))));
+        let shell = |script: &str| execute(&format!("{} sh -ec '{script}'", inside(0)));
+        let (own, setting) = (format!("{}/24", address(0)), "/proc/sys/net/ipv4/conf/wire/promote_secondaries");
+        let own_is_primary = || shell("ip -4 -brief address show wire primary").contains(&own);
+        shell("echo 0 >/proc/sys/net/ipv4/conf/all/promote_secondaries");
+        // Either the kernel promotes one, or it drops them all, and a renewal comes before the own address is back.
+        let renewal = format!("ip address replace {}/24 dev wire valid_lft 2 preferred_lft 0", ADDRESSES[0]);
+        for (promotes, meanwhile) in [("1", "true"), ("0", renewal.as_str())] {
+            rig.succeeds(&format!("address add {} {}", ADDRESSES[0], ADDRESSES[1]));
+            shell(&format!("echo {promotes} >{setting}"));
+            shell(&format!("ip address delete {own} dev wire; {meanwhile}; ip address add {own} dev wire"));
+            wait_until("all is as before", || own_is_primary() && on_interface(0) == ADDRESSES[..2]);
+            rig.succeeds(&format!("address remove {} {}", ADDRESSES[0], ADDRESSES[1]));
+            assert!(own_is_primary() && shell(&format!("cat {setting}")).trim() == promotes);
+        }
+    });
+}
+
 fn portmapper_answers_over_udp(address: IpAddr) -> bool {
     let socket = UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).unwrap();
     let null_call = [7, 0, 2, 100_000, 2, 0, 0, 0, 0, 0].map(u32::to_be_bytes);

@@ -11,6 +11,7 @@ mod load;
 mod losses;
 mod network;
 mod partitions;
+mod referrals;
 #[allow(dead_code)]
 #[path = "../node/rig.rs"]
 mod rig;

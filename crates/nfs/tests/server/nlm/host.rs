@@ -52,7 +52,7 @@ impl Incoming {
 
 /// A portmapper and a lock manager, on one port of TCP and UDP.
 pub struct Daemons {
-    address: SocketAddr,
+    pub address: SocketAddr,
     listing: Arc<Listing>,
     calls: mpsc::Receiver<Incoming>,
 }
@@ -105,6 +105,10 @@ impl Daemons {
             IpAddr::V6(_) => node.client(),
         };
         Host { client, daemons: Some(self), ..Host::new(name, node) }
+    }
+
+    pub fn next_call(&self) -> Incoming {
+        self.calls.recv_timeout(PATIENCE).unwrap()
     }
 
     pub fn lookups(&self) -> usize {
@@ -197,7 +201,7 @@ impl Host {
     }
 
     pub fn next_call(&self) -> Incoming {
-        self.daemons().calls.recv_timeout(PATIENCE).unwrap()
+        self.daemons().next_call()
     }
 
     pub fn answer_grant(&self, status: Status) -> Region {
