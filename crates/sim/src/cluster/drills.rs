@@ -4,10 +4,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use tokio::sync::oneshot;
 use weft_fabric::{COPIES_MAX, ExtentRecord, Leaver};
 use weft_fs::{CreateMode, Error, Fs, NewAttributes, ROOT, Stability};
 use weft_runtime::{World, within};
 
+use super::hosts::{Path, SPARE_OFFSET, filled, read_value};
 use super::server::Server;
 use super::story::Story;
 use crate::call::root;
@@ -129,6 +131,39 @@ impl Story {
             ensure!(is_kept, "{name} was written anew after a reboot");
             cluster.count("replicas that outlasted a reboot", 1);
         }
+        Ok(())
+    }
+
+    /// A node's whole machine stands still with a write in it, and never hears that the host has closed its connection.
+    pub async fn hold_up_write(&self, server: &Server) -> Result<()> {
+        let (cluster, world) = (&self.cluster, &self.world);
+        let other = cluster.servers().into_iter().find(|it| it.number != server.number).context("no other node")?;
+        let [first, held, last] = [(); 3].map(|()| world.random());
+        let write = |path: &Path, value| path.send(async move |disk| disk.write(SPARE_OFFSET, filled(value)).await);
+        let answer = async |sent: oneshot::Receiver<Result<(), weft_volume::Error>>| {
+            within(world, FAILOVER_TIME_MAX, sent).await.context("a write is not answered")?.context("its node ended")
+        };
+        // An earlier outage may still end a node's lease, and with it a connection.
+        let store = async |server: &Server, mut path: Option<Path>, value| loop {
+            let open = path.take().or_else(|| Path::open(cluster, server)).context("a node lacks the volume")?;
+            match answer(write(&open, value)).await? {
+                Err(weft_volume::Error::Ended(_)) => {}
+                written => return anyhow::Ok(written.map(|()| open)?),
+            }
+        };
+        let (next, stalled) = (store(&other, None, first).await?, store(server, None, first).await?);
+        let late = write(&stalled, held);
+        if world.one_in(2) {
+            world.sleep(Duration::from_micros(world.scaled(1..2000))).await;
+        }
+        server.set_life(Life::Frozen);
+        cluster.pause(Duration::from_secs(5)).await?;
+        let next = store(&other, Some(next), held).await?;
+        let next = store(&other, Some(next), last).await?;
+        server.set_life(Life::Running);
+        cluster.count("held-up writes that were refused", answer(late).await?.is_err().into());
+        let found = next.send(async |disk| read_value(disk, SPARE_OFFSET).await).await??;
+        ensure!(found == last, "a write that was held up in a stalled node has landed late");
         Ok(())
     }
 }

@@ -8,8 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use weft_disk::Disk;
 use weft_fabric::{Leaver, NodeId};
+use weft_node::Resize;
 use weft_runtime::World;
 
+use super::hosts::{VOLUME, VOLUME_BYTES};
 use super::server::{Node, Run, Server};
 use super::story::{NODES_MAX, NODES_MIN, Story, copies};
 use crate::disk::{Faults, SimDisk};
@@ -48,6 +50,8 @@ pub(crate) enum Event {
     Copies,
     Scrub,
     PassingShare,
+    HeldUpWrite,
+    Growth,
 }
 
 use Event::*;
@@ -63,13 +67,16 @@ pub(crate) const OTHER_EVENTS: &[Event] = &[
     PassingShare, FullPool, MovedDisk,
 ];
 
+/// Only for a story with a volume.
+pub(crate) const VOLUME_EVENTS: &[Event] = &[HeldUpWrite, Growth];
+
 impl Story {
     pub async fn strike(self: &Rc<Self>, event: Event) -> Result<()> {
         let (cluster, world) = (&self.cluster, &self.world);
         let destroys = matches!(event, Rot | WipedDisk | WipedNode);
-        if (destroys || event == Absence) && self.copies_min == 1 {
+        if (destroys || matches!(event, Absence | HeldUpWrite)) && self.copies_min == 1 {
             return Ok(());
-        } else if destroys || matches!(event, Reboot | Absence | FullPool | MovedDisk) {
+        } else if destroys || matches!(event, Reboot | Absence | FullPool | MovedDisk | HeldUpWrite) {
             self.recover().await.with_context(|| format!("before {event:?}"))?;
         }
         // So that it meets calls at every stage.
@@ -91,7 +98,8 @@ impl Story {
             FullPool => self.fill_pool().await?,
             MovedDisk => self.move_disk(server, disk).await?,
             Reboot => self.reboot(&server).await?,
-            Tie | Drain | NewDisk | NewNode | Copies | Scrub | PassingShare => self.administer(event, server),
+            HeldUpWrite => self.hold_up_write(&server).await?,
+            Tie | Drain | NewDisk | NewNode | Copies | Scrub | PassingShare | Growth => self.administer(event, server),
         }
         Ok(())
     }
@@ -102,6 +110,8 @@ impl Story {
         let owns = |server: &&Rc<Server>| server.run().zip(owner.as_ref()).is_some_and(|(a, b)| Rc::ptr_eq(&a, &b.0));
         let (owner, busiest) =
             (servers.iter().find(owns), servers.iter().max_by_key(|it| *it.coordinator.last_sent.lock()));
+        let owns_volume = |it: &&Rc<Server>| it.node().is_some_and(|node| !node.open_volumes().is_empty());
+        let owner = servers.iter().find(owns_volume).or(owner);
         self.world.pick(&[owner, busiest, None]).cloned().unwrap_or_else(|| self.world.pick(&servers))
     }
 
@@ -292,6 +302,12 @@ impl Story {
                 let change = copies(world, self.copies_min);
                 let set = async move |_: &Run, node: Node| Ok(node.catalogue.set(&share.parse()?, change).await?);
                 self.command(&desk, "changes of copies", set);
+            }
+            Growth => {
+                let resize = Resize { size_bytes: VOLUME_BYTES + world.monotonic().as_secs() * 4096, shrink: false };
+                let grow =
+                    async move |_: &Run, it: Node| Ok(it.catalogue.resize_volume(&VOLUME.parse()?, resize).await?);
+                self.command(&desk, "volumes grown", grow);
             }
             Scrub => self.command(&desk, "scrubs", async |_, node| Ok(node.fabric.start_scrubbing().await?)),
             PassingShare => {

@@ -8,8 +8,10 @@ use weft_coordinator::record::Record;
 use weft_disk::Disk;
 use weft_fabric::{Copies, DiskId, EXTENT_PREFIX, ExtentRecord, ExtentState, Health, ShardId};
 use weft_fs::Fs;
+use weft_shard::Shard;
 
 use super::Cluster;
+use super::server::Node;
 use super::story::Story;
 use crate::disk::SimDisk;
 
@@ -21,7 +23,7 @@ impl Story {
         let is_settled = async || cluster.is_whole().await.and_then(|()| cluster.is_tidy());
         cluster.eventually("the cluster is whole and tidy", is_settled).await?;
         cluster.eventually("the checker finds nothing", async || cluster.check().await).await?;
-        let epochs = cluster.served()?.iter().map(|fs| fs.shard().epoch() - 1).sum();
+        let epochs = cluster.served_shards()?.iter().map(|shard| shard.epoch() - 1).sum();
         cluster.count("changes of owner", epochs);
         Ok(())
     }
@@ -62,6 +64,17 @@ impl Cluster {
         Ok(open.iter().map(|share| share.fs.clone()).collect())
     }
 
+    /// Those of shares and volumes. Fails unless each is open on exactly one node.
+    fn served_shards(&self) -> Result<Vec<Arc<Shard>>> {
+        let nodes = self.nodes()?;
+        let volumes: Vec<_> = nodes.iter().flat_map(Node::open_volumes).map(|it| it.shard().clone()).collect();
+        for listed in nodes[0].catalogue.volumes.list().iter().map(|listing| listing.description()) {
+            let failures: Vec<_> = volumes.iter().filter(|it| it.id().0 == listed.id).map(|it| it.failure()).collect();
+            ensure!(failures == [None], "volume {} is open {} times: {failures:?}", listed.name, failures.len());
+        }
+        Ok(self.served()?.iter().map(|fs| fs.shard().clone()).chain(volumes).collect())
+    }
+
     /// Every share is served, and every node says that everything has all its copies.
     pub(super) async fn is_whole(&self) -> Result<()> {
         let nodes = self.nodes()?;
@@ -74,7 +87,7 @@ impl Cluster {
                 node.fabric.disks()
             );
         }
-        self.served()?;
+        self.served_shards()?;
         for node in &nodes {
             let health = node.fabric.health().await;
             let Health { is_current, degraded_extents, lost_extents, damaged_extents, .. } = health;
@@ -94,9 +107,9 @@ impl Cluster {
                 files.extend(medium.files.keys().filter(|it| it.ends_with(REPLICA_SUFFIX)).map(|it| (it.clone(), id)));
             }
         }
-        let (shards, all_racks) = (self.served()?, BTreeSet::from_iter(places.values().map(|(_, rack)| rack)));
+        let (shards, all_racks) = (self.served_shards()?, BTreeSet::from_iter(places.values().map(|(_, rack)| rack)));
         for (name, record) in self.extents()? {
-            let mut shards = shards.iter().map(|fs| fs.shard());
+            let mut shards = shards.iter();
             let shard = shards.find(|it| name.starts_with(&it.id().to_string())).context("an extent has no share")?;
             let is_in_use = record.state == ExtentState::Open && name.contains(&format!("-{:08x}", shard.epoch()));
             let is_at_rest = record.incoming.is_none() && record.doomed.is_empty() && record.lagging.is_empty();
@@ -120,11 +133,15 @@ impl Cluster {
 
     /// Reads every copy of all that is in use.
     pub(super) async fn check(&self) -> Result<()> {
-        for fs in self.served()? {
-            let report = fs.shard().check().await;
-            let findings = [report.problems, report.warnings, fs.check().await].concat();
-            ensure!(findings.is_empty(), "the checker found {findings:?}");
+        let mut findings = Vec::new();
+        for shard in self.served_shards()? {
+            let report = shard.check().await;
+            findings.extend(report.problems.into_iter().chain(report.warnings));
         }
+        for fs in self.served()? {
+            findings.extend(fs.check().await);
+        }
+        ensure!(findings.is_empty(), "the checker found {findings:?}");
         Ok(())
     }
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use weft_fabric::{EXTENT_PREFIX, Leaver};
-use weft_node::ShareChange;
+use weft_node::{ShareChange, VolumeChange};
 use weft_runtime::within;
 
 use super::events::Event;
+use super::hosts::{self, VOLUME, VOLUME_BYTES};
 use super::users::Users;
 use super::{Cluster, Layout};
 use crate::{Sabotage, Setup, SimWorld, Tally};
@@ -51,11 +52,15 @@ pub(crate) fn endure(world: &SimWorld, events: &[Event], sabotage: Option<Sabota
         repair_after: Duration::from_secs(world.pick(&[0, 2, 10, 60])),
         config,
     };
+    let has_volume = events.contains(&Event::HeldUpWrite);
     let events: Vec<_> = (0..world.within(2..8)).map(|_| world.pick(events)).collect();
     Cluster::play(world, layout, async |cluster| {
         cluster.network.state().sabotage = sabotage;
         cluster.coordinator.state.lock().lease_boast = (sabotage == Some(Sabotage::ShortLeases)).then_some(100);
         let story = Story::begin(cluster, &events).await.context("at the start")?;
+        if has_volume {
+            story.add_volume().await.context("at the start")?;
+        }
         for _ in 0..world.within(2..12) {
             if world.one_in(2) {
                 // Takeovers, seals and repairs are too brief to be left to chance.
@@ -114,6 +119,17 @@ impl Story {
             recoveries,
             commands,
         }))
+    }
+
+    async fn add_volume(&self) -> Result<()> {
+        let (nodes, allow) = (self.cluster.nodes()?, Some(vec!["10.0.0.0/8".parse()?]));
+        let (size_bytes, copies) = (Some(VOLUME_BYTES), copies(&self.world, self.copies_min).copies);
+        let change = VolumeChange { size_bytes, allow, copies, ..VolumeChange::default() };
+        self.world.pick(&nodes).catalogue.create_volume(VOLUME.parse()?, change).await?;
+        let is_listed = async || nodes.iter().try_for_each(|it| it.catalogue.volumes.by_name(VOLUME).map(drop));
+        self.cluster.eventually("a volume is listed", async || is_listed().await.context("it is not")).await?;
+        hosts::start(&self.users);
+        Ok(())
     }
 
     /// Often too short for a lease to end, and often long enough.

@@ -30,7 +30,7 @@ const RETRY_PAUSE_MILLIS_MAX: u64 = 400;
 const CALL_PATIENCE_MILLIS_MAX: u64 = 3000;
 
 pub(super) struct Users {
-    cluster: Rc<Cluster>,
+    pub cluster: Rc<Cluster>,
     /// Until then nobody pauses.
     rush_end: Cell<Duration>,
     rush: Notify,
@@ -87,7 +87,11 @@ impl Users {
         self.cluster.eventually("every client is answered", has_ended).await
     }
 
-    fn spawn(self: &Rc<Self>, work: impl Future<Output = Result<()>> + 'static) {
+    pub fn is_ending(&self) -> bool {
+        self.is_ending.get()
+    }
+
+    pub fn spawn(self: &Rc<Self>, work: impl Future<Output = Result<()>> + 'static) {
         let users = self.clone();
         self.working.update(|count| count + 1);
         self.cluster.world.spawn(Box::pin(async move {
@@ -100,7 +104,7 @@ impl Users {
         Duration::from_millis(self.cluster.world.within(1..most))
     }
 
-    async fn rest(&self) {
+    pub async fn rest(&self) {
         let world = &self.cluster.world;
         if world.monotonic() >= self.rush_end.get() && !self.is_ending.get() && !world.one_in(3) {
             within(world, self.millis(1500), self.rush.notified()).await;
@@ -119,7 +123,7 @@ impl Users {
     }
 
     /// Passes on every error but those after which a client may be expected to try again.
-    fn excuse(&self, error: anyhow::Error) -> Result<()> {
+    pub fn excuse(&self, error: anyhow::Error) -> Result<()> {
         tracing::debug!("a client is told: {error:#}");
         match error.downcast_ref() {
             Some(Error::Unavailable(_)) => Ok(()),
