@@ -92,7 +92,7 @@ fn a_client_of_4_0_is_told_once_that_a_delegation_it_kept_is_revoked() {
     wait_until(|| read().is_some());
     assert_eq!(read(), Some(Status::BadStateid));
     assert_eq!([reader.renew(), reader.renew()], [Err(Status::CallbackPathDown), Ok(())]);
-    writer.results::<nfs3::Write>().unwrap().or_else(|_| writer.call(overwrite(file))).unwrap();
+    assert!(writer.results::<nfs3::Write>().unwrap().is_ok() || writer.call(overwrite(file)).is_ok());
 }
 
 #[test]

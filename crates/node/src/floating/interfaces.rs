@@ -133,7 +133,7 @@ impl Site {
 }
 
 /// Removes those that are primary addresses. One becomes so if it is renewed or promoted while the machine's own is
-/// away, as in a restart of the network. It is then the source of all connections, and takes the own along when it goes.
+/// away, as in a restart of the network. It is then the source of connections, and its end removes the own one too.
 pub fn step_aside(sites: &[Site]) -> io::Result<()> {
     let is_primary = |it: &&Assigned| !it.is_secondary && it.address.prefix_len() < it.address.max_prefix_len();
     let site_of = |it: &Assigned| {

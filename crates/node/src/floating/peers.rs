@@ -1,7 +1,7 @@
 //! What nodes say to each other about floating addresses. A holder calls when its connections have changed.
 //!
-//! Without a lease it calls all the time, to tell an outage of etcd from being cut off: it keeps its addresses while more
-//! than half of the nodes answer, itself included, and none of them knows of another holder.
+//! Without a lease it calls all the time, to tell an outage of etcd from being cut off: it keeps its addresses while
+//! more than half of the nodes answer, itself included, and none of them knows of another holder.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
