@@ -1,18 +1,19 @@
-//! The profiles: what each one prepares, and what it times.
+//! The profiles over NFS: what each one prepares, and what it times.
+
+use std::cell::Cell;
+use std::ops::Deref;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use clap::ValueEnum;
 use futures_util::future::join_all;
 
-use crate::content::{BLOCK_BYTES, Content, NOISE_BYTES, Position};
+use crate::content::{BLOCK_BYTES, Content, Position};
 use crate::engine::{Engine, Limit, Meter, Work};
-use crate::file::DataFile;
-use crate::nfs::{Client, Cursor, Error, Stability, Status, Version};
+use crate::file::{DataFile, Store};
+use crate::nfs::{Client, Cursor, Error, Stability, Status, Verifier, Version};
+use crate::profile::{Profile, SMALL_DEPTH};
 use crate::report::Measurement;
 
-const LARGE_DEPTH: usize = 8;
-const SMALL_DEPTH: usize = 64;
 const SMALL_FILE_WORKERS: usize = 32;
 const SMALL_FILE_BLOCKS: usize = 2;
 const SMALL_FILE_BYTES: usize = SMALL_FILE_BLOCKS * BLOCK_BYTES;
@@ -21,51 +22,33 @@ const FILES_PER_READER: u64 = 32;
 const SMALL_FILE_LOOKUPS: usize = 8;
 const FILES_PER_SMALL_DIRECTORY: u64 = 1000;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Profile {
-    /// 1 MiB sequential unstable writes, 8 in flight, with a COMMIT after each pass
-    #[value(name = "write-1m")]
-    Write1m,
-    /// 1 MiB sequential reads, 8 in flight
-    #[value(name = "read-1m")]
-    Read1m,
-    /// 4 KiB random reads, one at a time
-    #[value(name = "read-4k-q1")]
-    Read4kQ1,
-    /// 4 KiB random reads, 64 in flight
-    #[value(name = "read-4k")]
-    Read4k,
-    /// A file's attributes, 64 in flight
-    Getattr,
-    /// 4 KiB random stable writes, one at a time
-    #[value(name = "sync-write-4k-q1")]
-    SyncWrite4kQ1,
-    /// 4 KiB random stable writes, 64 in flight
-    #[value(name = "sync-write-4k")]
-    SyncWrite4k,
-    /// 8 KiB at random, 70% reads and 30% stable writes, 64 in flight
-    #[value(name = "mixed-8k")]
-    Mixed8k,
-    /// 32 workers: create, stable 8 KiB write, 8 look-ups, read, close; every other file is removed
-    SmallFiles,
-    /// The nine above
-    All,
-    /// 32 workers: open, read and close files of 8 KiB; each file counts as one operation
-    OpenReadClose,
-    /// Write a new file once, as write-1m does
-    Fill,
-    /// Write a new file once, in stable 4 KiB writes in random order
-    FillRandom,
-    /// Make --files files, a tenth of them in one directory; time look-ups, then creates and listings in that one
-    ManyFiles,
+struct OpenFile<'a, V: Version> {
+    client: &'a Client<V>,
+    handle: V::Handle,
+    /// Of the unstable writes since the last COMMIT.
+    verifier: Cell<Option<Verifier>>,
 }
 
-impl Profile {
-    pub fn expand(self) -> Vec<Self> {
-        match self {
-            Self::All => Self::value_variants().iter().copied().take_while(|&profile| profile != Self::All).collect(),
-            single => vec![single],
-        }
+type File<'a, V> = DataFile<'a, OpenFile<'a, V>>;
+
+const LOST: &str = "the server's write verifier changed: it restarted, and may have lost unstable writes";
+
+impl<V: Version> Store for OpenFile<'_, V> {
+    async fn read(&self, offset: u64, bytes: usize) -> Result<impl Deref<Target = [u8]>> {
+        Ok(self.client.read(&self.handle, offset, bytes as u32).await?)
+    }
+
+    async fn write(&self, offset: u64, data: Bytes, is_stable: bool) -> Result<()> {
+        let stability = if is_stable { Stability::FileSync } else { Stability::Unstable };
+        let new = self.client.write(&self.handle, offset, data, stability).await?;
+        ensure!(is_stable || self.verifier.replace(Some(new)).is_none_or(|old| old == new), LOST);
+        Ok(())
+    }
+
+    async fn commit(&self) -> Result<()> {
+        let new = self.client.commit(&self.handle).await?;
+        ensure!(self.verifier.take().is_none_or(|old| old == new), LOST);
+        Ok(())
     }
 }
 
@@ -85,7 +68,7 @@ impl<'a, V: Version> Session<'a, V> {
         let (mut file, mut results) = (None, Vec::new());
         let run = async {
             for &profile in profiles {
-                let name = profile.to_possible_value().context("every profile has a name")?.get_name().to_owned();
+                let name = profile.name();
                 let measured = self.run_one(profile, &name, &mut file).await;
                 results.extend(measured.with_context(|| format!("{name} did not finish"))?);
             }
@@ -93,16 +76,11 @@ impl<'a, V: Version> Session<'a, V> {
         };
         let results: Result<_> = run.await;
         let Some(file) = file else { return results };
-        let closed = self.client.close(&file.handle).await;
+        let closed = self.client.close(&file.store.handle).await;
         results.and_then(|results| Ok(closed.map(|()| results)?))
     }
 
-    async fn run_one(
-        &self,
-        profile: Profile,
-        name: &str,
-        file: &mut Option<DataFile<'a, V>>,
-    ) -> Result<Vec<Measurement>> {
+    async fn run_one(&self, profile: Profile, name: &str, file: &mut Option<File<'a, V>>) -> Result<Vec<Measurement>> {
         let file = match profile {
             Profile::ManyFiles => return self.many_files().await,
             Profile::SmallFiles => return Ok(vec![self.small_files(name).await?]),
@@ -117,60 +95,45 @@ impl<'a, V: Version> Session<'a, V> {
                 None => file.insert(self.kept_or_new_file().await?),
             },
         };
+        if profile != Profile::Getattr {
+            return Ok(vec![file.time(self.engine, profile, self.limit).await?]);
+        }
         let getattr = async |meter: &Meter| {
-            let size = meter.time(Work::Metadata, self.client.version.size(&file.handle)).await?;
+            let size = meter.time(Work::Metadata, self.client.version.size(&file.store.handle)).await?;
             ensure!(size == self.file_bytes, "the server gave the file's size as {size}");
             Ok(())
         };
-        let load = async |meter: &Meter| match profile {
-            Profile::Write1m => file.write_in_order(meter, LARGE_DEPTH).await,
-            Profile::Read1m => file.read_in_order(meter, LARGE_DEPTH).await,
-            Profile::Read4kQ1 => file.at_random(meter, 1, BLOCK_BYTES, 100).await,
-            Profile::Read4k => file.at_random(meter, SMALL_DEPTH, BLOCK_BYTES, 100).await,
-            Profile::SyncWrite4kQ1 => file.at_random(meter, 1, BLOCK_BYTES, 0).await,
-            Profile::SyncWrite4k => file.at_random(meter, SMALL_DEPTH, BLOCK_BYTES, 0).await,
-            Profile::Mixed8k => file.at_random(meter, SMALL_DEPTH, 2 * BLOCK_BYTES, 70).await,
-            Profile::Getattr => meter.repeat(SMALL_DEPTH, async |_| getattr(meter).await).await,
-            _ => unreachable!("the other profiles use no data file"),
-        };
-        Ok(vec![self.timed(name, self.limit, load).await?])
+        let load = async |meter: &Meter| meter.repeat(SMALL_DEPTH, async |_| getattr(meter).await).await;
+        Ok(vec![self.engine.time(name, self.limit, load).await?])
     }
 
-    async fn timed(
-        &self,
-        name: &str,
-        limit: Limit,
-        load: impl AsyncFnOnce(&Meter) -> Result<()>,
-    ) -> Result<Measurement> {
-        eprintln!("Timing {name}");
-        self.engine.measure(name, limit, load).await
+    fn data_file(&self, handle: V::Handle) -> File<'a, V> {
+        DataFile::new(
+            OpenFile { client: self.client, handle, verifier: Cell::new(None) },
+            self.content,
+            self.file_bytes,
+        )
     }
 
     fn file_name(&self) -> String {
         format!("data-{}", self.file_bytes)
     }
 
-    async fn kept_or_new_file(&self) -> Result<DataFile<'a, V>> {
+    async fn kept_or_new_file(&self) -> Result<File<'a, V>> {
         match self.client.open(&self.directory, self.file_name(), true).await {
             Err(Error::Status(Status::NoEnt)) => Ok(self.fill("the first write of the file", true).await?.0),
-            found => Ok(DataFile::new(self.client, self.content, found?, self.file_bytes)),
+            found => Ok(self.data_file(found?)),
         }
     }
 
-    async fn fill(&self, name: &str, in_order: bool) -> Result<(DataFile<'a, V>, Measurement)> {
+    async fn fill(&self, name: &str, in_order: bool) -> Result<(File<'a, V>, Measurement)> {
         // It gets its name when it is whole, so a later run never takes half a file for a kept one.
         let partial = unique_name("partial");
-        let handle = self.client.create(&self.directory, &partial).await?;
-        let file = DataFile::new(self.client, self.content, handle, self.file_bytes);
-        let limit = Limit::Operations(self.file_bytes / if in_order { NOISE_BYTES } else { BLOCK_BYTES } as u64);
-        let load = async |meter: &Meter| match in_order {
-            true => file.write_in_order(meter, LARGE_DEPTH).await,
-            false => file.write_shuffled(meter, SMALL_DEPTH).await,
-        };
-        let measured = self.timed(name, limit, load).await;
+        let file = self.data_file(self.client.create(&self.directory, &partial).await?);
+        let measured = file.fill(self.engine, name, in_order).await;
         if measured.is_err() {
             // The first failure is the one to report.
-            let _ = self.client.close(&file.handle).await;
+            let _ = self.client.close(&file.store.handle).await;
         }
         let measurement = measured?;
         self.client.rename(&self.directory, &partial, &self.directory, self.file_name()).await?;
@@ -220,7 +183,7 @@ impl<'a, V: Version> Session<'a, V> {
         let load = async |meter: &Meter| {
             meter.workers(SMALL_FILE_WORKERS, async |number| worker(meter, &directories[number]).await).await
         };
-        self.timed(name, self.limit, load).await
+        self.engine.time(name, self.limit, load).await
     }
 
     /// Each worker has files of its own, so no two have one open.
@@ -249,7 +212,7 @@ impl<'a, V: Version> Session<'a, V> {
         };
         let load =
             async |meter: &Meter| meter.workers(SMALL_FILE_WORKERS, async |number| worker(meter, number).await).await;
-        self.timed(name, self.limit, load).await
+        self.engine.time(name, self.limit, load).await
     }
 
     async fn many_files(&self) -> Result<Vec<Measurement>> {
@@ -284,10 +247,10 @@ impl<'a, V: Version> Session<'a, V> {
         };
         let look_ups = async |meter: &Meter| meter.repeat(SMALL_DEPTH, async |_| look_up(meter).await).await;
         Ok(vec![
-            self.timed("populate", Limit::Operations(files), async |meter| create_from(meter, 0).await).await?,
-            self.timed("lookup", self.limit, look_ups).await?,
-            self.timed("create", Limit::Operations(added), async |meter| create_from(meter, files).await).await?,
-            self.timed("list", self.limit, list).await?,
+            self.engine.time("populate", Limit::Operations(files), async |meter| create_from(meter, 0).await).await?,
+            self.engine.time("lookup", self.limit, look_ups).await?,
+            self.engine.time("create", Limit::Operations(added), async |meter| create_from(meter, files).await).await?,
+            self.engine.time("list", self.limit, list).await?,
         ])
     }
 }

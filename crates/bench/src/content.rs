@@ -36,6 +36,8 @@ impl Position {
 }
 
 pub struct Content {
+    /// Leaves the rest of each block unread, for servers that are faster than a check of every byte.
+    pub checks_stamps_only: bool,
     noise: Vec<u8>,
     /// Copies of the noise, stamped in place. Another is made only while sockets still hold all the others.
     copies: RefCell<Vec<Bytes>>,
@@ -46,7 +48,7 @@ impl Content {
         let mut noise = vec![0; NOISE_BYTES];
         // A fixed seed and generator let a later run check a file that was kept.
         Xoshiro256PlusPlus::seed_from_u64(0).fill_bytes(&mut noise);
-        Self { noise, copies: RefCell::default() }
+        Self { checks_stamps_only: false, noise, copies: RefCell::default() }
     }
 
     /// One block for each version.
@@ -64,7 +66,7 @@ impl Content {
         copies.push_mut(copy.freeze()).slice(range)
     }
 
-    /// Checks every byte. A version of `None` accepts any.
+    /// A version of `None` accepts any.
     pub fn check(
         &self,
         position: Position,
@@ -78,7 +80,7 @@ impl Content {
             let (stamp, body) = block.split_at(STAMP_BYTES);
             ensure!(
                 stamp == position.stamp(index, version.unwrap_or(stamp[STAMP_BYTES - 1]))
-                    && body == &noise[STAMP_BYTES..],
+                    && (self.checks_stamps_only || body == &noise[STAMP_BYTES..]),
                 "the server returned wrong data: the block at {} is not what was last written there",
                 offset + (index * BLOCK_BYTES) as u64
             );

@@ -33,6 +33,8 @@ pub struct Engine {
     pub interrupted: Cell<bool>,
     /// A server on this machine, whose use of it is measured too.
     pub server_pid: Option<i32>,
+    /// How long the client has polled for answers, which is waiting and does not count as its processor time.
+    pub polled: Cell<Duration>,
 }
 
 pub struct Meter<'a> {
@@ -50,6 +52,17 @@ pub struct Meter<'a> {
 }
 
 impl Engine {
+    /// Like [`Self::measure`], and tells the user.
+    pub async fn time(
+        &self,
+        case: &str,
+        limit: Limit,
+        load: impl AsyncFnOnce(&Meter) -> Result<()>,
+    ) -> Result<Measurement> {
+        eprintln!("Timing {case}");
+        self.measure(case, limit, load).await
+    }
+
     /// Runs `load` and reports on it. The time ends when `load` does, so it includes a final flush.
     pub async fn measure(
         &self,
@@ -59,6 +72,7 @@ impl Engine {
     ) -> Result<Measurement> {
         let latency_nanoseconds = RefCell::new(Histogram::new(3)?);
         let probe = Probe::start(self.server_pid)?;
+        self.polled.take();
         let start = Instant::now();
         let meter = Meter {
             engine: self,
@@ -84,7 +98,7 @@ impl Engine {
             read_bytes: meter.read_bytes.get(),
             written_bytes: meter.written_bytes.get(),
             latency_microseconds: Latency::of(&meter.latency_nanoseconds.borrow()),
-            client_cpu_percent: 100.0 * client_seconds / seconds,
+            client_cpu_percent: 100.0 * (client_seconds - self.polled.get().as_secs_f64()).max(0.0) / seconds,
             server,
         })
     }

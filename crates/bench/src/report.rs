@@ -13,12 +13,14 @@ const CLIENT_BUSY_PERCENT: f64 = 90.0;
 
 #[derive(Serialize)]
 pub struct Report {
-    pub nfs_version: &'static str,
+    pub protocol: String,
     pub connections: usize,
     pub file_bytes: u64,
-    /// What `df` shows at the end, before cleaning up.
+    /// What `df` shows at the end, before cleaning up. A device has only a size.
     pub total_bytes: u64,
-    pub free_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_bytes: Option<u64>,
+    pub stamps_only: bool,
     pub results: Vec<Measurement>,
 }
 
@@ -74,10 +76,12 @@ impl fmt::Display for Report {
         writeln!(formatter, "{table}\n")?;
         write!(
             formatter,
-            "NFSv{}, {} connections, --size {}. Data is incompressible, writes are durable, reads are checked.",
-            self.nfs_version,
+            "{}, {} connection{}, --size {}. Data is incompressible, writes are durable, {} are checked.",
+            self.protocol,
             self.connections,
-            ByteSize(self.file_bytes)
+            if self.connections == 1 { "" } else { "s" },
+            ByteSize(self.file_bytes),
+            if self.stamps_only { "the stamps of reads" } else { "reads" }
         )?;
         let bound = self.results.iter().filter(|result| result.client_cpu_percent > CLIENT_BUSY_PERCENT);
         match bound.map(|result| result.case.as_str()).collect::<Vec<_>>().join(", ") {

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use procfs::process::Process;
 use procfs::{CurrentSI, KernelStats};
 use rustix::time::{ClockId, clock_gettime};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ServerUsage {
     pub process_seconds: f64,
     /// Busy time of all cores that the server may use, which includes the kernel's work on its behalf.

@@ -18,9 +18,10 @@ use weft_nfs::wire::nfs4::WriteOk as Written;
 use weft_nfs::wire::rpc::{Credentials, User};
 
 pub use self::error::Error;
-pub use self::target::{BadTarget, Target};
+pub use self::target::Target;
 pub use self::v3::V3;
 pub use self::v41::V41;
+pub use crate::target::BadTarget;
 
 /// What Linux asks for in one call when a program lists with glibc's buffer.
 const LISTING_BYTES: u32 = 32 << 10;

@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 
+use crate::target::{BadTarget, host_and_port, port};
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     /// A name or an IP address, without brackets.
@@ -14,15 +16,10 @@ pub struct Target {
     pub path: Vec<u8>,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{0}; a target looks like HOST:/PATH or nfs://HOST[:PORT]/PATH[?mountport=PORT]")]
-pub struct BadTarget(&'static str);
-
 impl FromStr for Target {
     type Err = BadTarget;
 
     fn from_str(text: &str) -> Result<Self, BadTarget> {
-        let port = |text: &str| text.parse().map_err(|_| BadTarget("a port is a number up to 65535"));
         let text = text.trim();
         let (rest, mount_port, is_url) = match text.split_once("://") {
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("nfs") => match rest.split_once('?') {
@@ -31,23 +28,14 @@ impl FromStr for Target {
                 }
                 None => (rest, None, true),
             },
-            Some(_) => return Err(BadTarget("it does not start with nfs://")),
+            Some(_) => return Err(BadTarget("its scheme is not known")),
             None => (text, None, false),
         };
         let (authority, path) = rest.split_at(rest.find('/').ok_or(BadTarget("the path is missing"))?);
-        let (host, nfs_port) = match authority.rsplit_once(':') {
-            Some((host, port)) if !authority.ends_with(']') => (host, Some(port).filter(|port| !port.is_empty())),
-            _ => (authority, None),
-        };
-        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-            Some(address) => address,
-            None if host.is_empty() => return Err(BadTarget("the host is missing")),
-            None if host.contains(':') => return Err(BadTarget("an IPv6 address needs brackets")),
-            None => host,
-        };
+        let (host, nfs_port) = host_and_port(authority)?;
         Ok(Self {
-            host: host.to_owned(),
-            nfs_port: nfs_port.map(port).transpose()?,
+            host,
+            nfs_port,
             mount_port: mount_port.map(port).transpose()?,
             path: if is_url { percent_decode_str(path).collect() } else { path.into() },
         })
@@ -76,7 +64,7 @@ mod tests {
     #[test]
     fn a_bad_target_is_told_its_fault() {
         for (text, fault) in [
-            ("smb://filer/share", "nfs://"),
+            ("smb://filer/share", "not known"),
             ("nfs://filer", "path is missing"),
             ("nfs:///share", "host is missing"),
             ("nfs://filer:99999/share", "65535"),
