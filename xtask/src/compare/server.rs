@@ -7,9 +7,12 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use procfs::process::Process;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::SERVER_CORE;
+use super::cases::Interface;
 use crate::shell::{Run, command};
 
 /// Quiet for longer than the cleaner waits before it takes an idle pool as its chance.
@@ -24,17 +27,28 @@ pub enum Kind {
     Ganesha,
     Gluster,
     Cephfs,
+    Nbdkit,
+    Qsd,
+    QsdDirect,
+    Tgt,
+    Rbd,
 }
 
-/// Where `weft bench` sends its load, and which process it watches.
+/// Where a client sends its load, and which process is watched. Only fio takes several targets.
 pub struct Endpoint {
-    pub url: String,
+    pub targets: Vec<String>,
     pub pid: u32,
 }
 
 impl Endpoint {
-    pub fn peer() -> Result<Self> {
-        Ok(Self { url: env::var("NFS_URL")?, pid: env::var("SERVER_PID")?.parse()? })
+    pub fn peer(interface: Interface) -> Result<Self> {
+        let target = match interface {
+            Interface::Nfs => env::var("NFS_URL"),
+            Interface::Nbd => env::var("NBD_URI").or(env::var("RBD_IMAGE")),
+            Interface::Vhost => env::var("VHOST_SOCKET"),
+            Interface::Iscsi => env::var("ISCSI_URL"),
+        };
+        Ok(Self { targets: vec![target?], pid: env::var("SERVER_PID")?.parse()? })
     }
 }
 
@@ -45,10 +59,11 @@ pub fn folder() -> Result<PathBuf> {
 
 /// A running Weft node with default settings. Dropping it kills it and deletes its data.
 pub struct Node {
+    weft: PathBuf,
     serve: Command,
     process: Child,
-    pub data: PathBuf,
-    ip: String,
+    data: PathBuf,
+    pub ip: String,
 }
 
 impl Node {
@@ -73,11 +88,36 @@ impl Node {
             serve.arg("--disk").arg(format!("{}/pool,size={size}MiB", data.display()));
         }
         let process = launch(&mut serve)?;
-        Ok(Self { serve, process, data, ip: ip.to_owned() })
+        Ok(Self { weft: weft.to_owned(), serve, process, data, ip: ip.to_owned() })
     }
 
-    pub fn endpoint(&self) -> Endpoint {
-        Endpoint { url: format!("nfs://{}/default", self.ip), pid: self.process.id() }
+    pub fn endpoint(&self, targets: &[String]) -> Endpoint {
+        Endpoint { targets: targets.to_vec(), pid: self.process.id() }
+    }
+
+    /// Runs a command of `weft` against it.
+    pub fn ask(&self, arguments: &str) -> Result<Value> {
+        let mut weft = Command::new(&self.weft);
+        weft.args(arguments.split(' ')).args(["--json", "--data"]).arg(&self.data);
+        Ok(serde_json::from_str(&weft.read()?)?)
+    }
+
+    /// The address of a volume, or over NFS that of the share `default`.
+    pub fn target(&self, interface: Interface, volume: &str) -> Result<String> {
+        let field = match interface {
+            Interface::Nfs => return Ok(format!("nfs://{}/default", self.ip)),
+            Interface::Nbd => "nbd_uri",
+            Interface::Vhost => "vhost_socket",
+            Interface::Iscsi => "iscsi_url",
+        };
+        let shown = self.ask(&format!("volume show {volume}"))?;
+        Ok(shown[field].as_str().with_context(|| format!("the volume has no {field}"))?.to_owned())
+    }
+
+    /// Ends it, and waits for the removal of its files, which the next node must not pay for.
+    pub fn discard(self) -> Result<()> {
+        drop(self);
+        command("sync --file-system").arg(folder()?).run()
     }
 
     pub fn restart(&mut self) -> Result<()> {
@@ -115,11 +155,12 @@ impl Node {
         Ok(())
     }
 
+    pub fn resident_bytes(&self) -> Result<u64> {
+        Ok(Process::new(self.process.id() as i32)?.stat()?.rss * procfs::page_size())
+    }
+
     fn cpu_ticks(&self) -> Result<u64> {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
-        let (_, after_name) = stat.rsplit_once(')').context("a process's stat has its name")?;
-        // utime and stime, the 14th and 15th fields in proc(5).
-        after_name.split_whitespace().skip(11).take(2).map(|ticks| Ok(ticks.parse::<u64>()?)).sum()
+        Ok(Process::new(self.process.id() as i32)?.stat().map(|stat| stat.utime + stat.stime)?)
     }
 }
 

@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::sample::Sample;
 use super::server::Kind;
-use super::trial::{Sample, Usage};
+use super::usage::ServerUsage;
 
 const COLUMNS: [&str; 13] = [
     "Case",
@@ -35,17 +36,19 @@ pub struct Row {
 
 enum Target {
     /// At least this multiple of the best rate among these servers' samples.
-    Ratio(f64, &'static [Kind], &'static str),
+    Ratio(Option<f64>, &'static [Kind], &'static str),
     Seconds(Option<f64>),
+    Bytes(u64),
 }
 
 impl Row {
-    pub const fn against_ganesha(label: &'static str, ratio: f64) -> Self {
-        Self { label, target: Target::Ratio(ratio, &[Kind::Ganesha], label), p99_milliseconds_max: None }
+    pub const fn against_peers(label: &'static str, peers: &'static [Kind], ratio: f64) -> Self {
+        Self { label, target: Target::Ratio(Some(ratio), peers, label), p99_milliseconds_max: None }
     }
 
-    pub const fn against_clusters(label: &'static str, ratio: f64) -> Self {
-        Self { label, target: Target::Ratio(ratio, &[Kind::Gluster, Kind::Cephfs], label), p99_milliseconds_max: None }
+    /// A ratio without a target.
+    pub const fn beside_peers(label: &'static str, peers: &'static [Kind]) -> Self {
+        Self { label, target: Target::Ratio(None, peers, label), p99_milliseconds_max: None }
     }
 
     /// A time without a target.
@@ -54,15 +57,24 @@ impl Row {
     }
 
     pub const fn against(label: &'static str, baseline: &'static str, ratio: f64) -> Self {
-        Self { label, target: Target::Ratio(ratio, &[Kind::Weft], baseline), p99_milliseconds_max: None }
+        Self { label, target: Target::Ratio(Some(ratio), &[Kind::Weft], baseline), p99_milliseconds_max: None }
     }
 
     pub const fn within_seconds(label: &'static str, seconds: f64) -> Self {
         Self { label, target: Target::Seconds(Some(seconds)), p99_milliseconds_max: None }
     }
 
+    pub const fn within_bytes(label: &'static str, bytes: u64) -> Self {
+        Self { label, target: Target::Bytes(bytes), p99_milliseconds_max: None }
+    }
+
     pub const fn with_p99_under(self, milliseconds: f64) -> Self {
         Self { p99_milliseconds_max: Some(milliseconds), ..self }
+    }
+
+    /// The servers that it is held against.
+    pub fn rivals(&self) -> &'static [Kind] {
+        if let Target::Ratio(_, kinds, _) = self.target { kinds } else { &[] }
     }
 
     fn cells(&self, samples: &Samples) -> [String; COLUMNS.len()] {
@@ -70,6 +82,12 @@ impl Row {
         let own_runs = runs(Kind::Weft, self.label);
         let (own, peak) = (median(own_runs), cell(peak_memory(own_runs), |percent| format!("{percent}%")));
         let peak = judged(peak, peak_memory(own_runs).map(|percent| percent <= RESIDENT_PERCENT_MAX));
+        let alone = |figure, target| {
+            let mut cells = <[String; _]>::default();
+            (cells[0], cells[1], cells[5]) = (self.label.to_owned(), figure, target);
+            (cells[11], cells[12]) = (peak.clone(), cell(own, |own| own.note.clone()));
+            cells
+        };
         let (ratio_min, kind, label) = match self.target {
             Target::Ratio(ratio, kinds, label) => {
                 let rate = |&kind: &Kind| median(runs(kind, label)).map_or(0.0, Sample::rate);
@@ -84,13 +102,13 @@ impl Row {
                 )
             }
             Target::Seconds(limit) => {
-                let mut cells = <[String; _]>::default();
-                cells[0] = self.label.to_owned();
-                cells[1] = cell(own, |own| format!("{:.2?}", Duration::from_secs_f64(own.seconds)));
-                cells[5] = cell(limit, |limit| judged(format!("{limit} s"), own.map(|own| own.seconds <= limit)));
-                cells[12] = cell(own, |own| own.note.clone());
-                cells[11] = peak;
-                return cells;
+                let target = cell(limit, |limit| judged(format!("{limit} s"), own.map(|own| own.seconds <= limit)));
+                return alone(cell(own, |own| format!("{:.2?}", Duration::from_secs_f64(own.seconds))), target);
+            }
+            Target::Bytes(limit) => {
+                let kib = |bytes: u64| format!("{} KiB", bytes.div_ceil(1024));
+                let target = judged(kib(limit), own.map(|own| own.size_bytes < limit));
+                return alone(cell(own, |own| kib(own.size_bytes)), target);
             }
         };
         let other = median(runs(kind, label));
@@ -103,7 +121,7 @@ impl Row {
             if kind == Kind::Weft { label.to_owned() } else { format!("{kind:?}") },
             cell(other, |other| format!("{:.0}", other.rate())),
             cell(ratio, |ratio| format!("{ratio:.2}x")),
-            judged(format!("{ratio_min:.2}x"), ratio.map(|ratio| ratio >= ratio_min)),
+            cell(ratio_min, |least| judged(format!("{least:.2}x"), ratio.map(|ratio| ratio >= least))),
             cell(own, cpu_per_operation),
             cell(other, cpu_per_operation),
             cell(own, disk_traffic),
@@ -126,7 +144,7 @@ pub fn print<'a>(rows: impl Iterator<Item = &'a Row>, samples: &Samples) {
 /// Of an even number of runs, the slower of the middle two.
 fn median(runs: &[Sample]) -> Option<&Sample> {
     let mut sorted: Vec<_> = runs.iter().collect();
-    sorted.sort_by(|left, right| right.rate().total_cmp(&left.rate()));
+    sorted.sort_by(|left, right| right.rate().total_cmp(&left.rate()).then(left.size_bytes.cmp(&right.size_bytes)));
     sorted.get(runs.len() / 2).copied()
 }
 
@@ -136,7 +154,8 @@ fn peak_memory(runs: &[Sample]) -> Option<u64> {
 
 fn cpu_per_operation(sample: &Sample) -> String {
     let scale = 1e6 / sample.operations as f64;
-    let text = |usage: Usage| format!("{:.1} ({:.1})", usage.process_seconds * scale, usage.cores_seconds * scale);
+    let text =
+        |usage: ServerUsage| format!("{:.1} ({:.1})", usage.process_seconds * scale, usage.cores_seconds * scale);
     cell(sample.server, text)
 }
 
@@ -173,9 +192,9 @@ mod tests {
             ((Kind::Ganesha, "case".to_owned()), runs([10, 110, 100])),
         ]);
         assert_eq!(
-            Row::against_ganesha("case", 2.0).cells(&samples)[1..6],
+            Row::against_peers("case", &[Kind::Ganesha], 2.0).cells(&samples)[1..6],
             ["200", "Ganesha", "100", "2.00x", "2.00x"]
         );
-        assert_eq!(Row::against_ganesha("case", 2.5).cells(&samples)[5], "2.50x **missed**");
+        assert_eq!(Row::against_peers("case", &[Kind::Ganesha], 2.5).cells(&samples)[5], "2.50x **missed**");
     }
 }
