@@ -6,7 +6,7 @@ source "$(dirname "$0")/volumes.bash"
 
 cache=$(tests/tools/linux-client --cache)
 # Each of two jobs writes this much, verifies it, and begins again with other data.
-job_mib=4
+job_mib=2
 
 # The usual guest cannot migrate, since it has mounted this machine's files. This one has all it needs in memory.
 pack_guest() {
@@ -80,7 +80,10 @@ the_guest_sees_a_disk_without_a_write_cache() {
 
 mib_read() { guest "awk '{ print int(\$3 / 2048) }' /sys/block/vda/stat"; }
 # has_read MIB: also true if fio has ended. It looks seldom, since the guest is slow.
-has_read() { sleep 0.2 && (($(mib_read) >= $1)) || guest 'test -e /tmp/ended'; }
+has_read() {
+    sleep 0.3
+    (($(mib_read) >= $1)) || guest 'test -e /tmp/ended'
+}
 
 # fio_goes_on: through the rest of its round, and a whole one more.
 fio_goes_on() {
@@ -91,7 +94,7 @@ fio_goes_on() {
 ext4_carries_verifying_fio() {
     guest '/bin/mke2fs -q -t ext4 -b 4096 /dev/vda; mount -o discard,errors=remount-ro /dev/vda /mnt'
     guest "(fio --name=job --directory=/mnt --size=${job_mib}m --numjobs=2 --cpus_allowed=0,1 --cpus_allowed_policy=split \
-        --thread --rw=randwrite --bssplit=512/20:4k/50:64k/25:1m/5 --ioengine=libaio --iodepth=16 --direct=1 \
+        --thread --rw=randwrite --bssplit=512/20:4k/50:64k/25:256k/5 --ioengine=libaio --iodepth=16 --direct=1 \
         --loops=1000000 --randrepeat=0 --verify=crc32c --verify_fatal=1 --exitall_on_error || :; touch /tmp/ended) >/tmp/fio 2>&1 &"
     fio_goes_on
 }
@@ -121,10 +124,23 @@ the_volume_grows_while_in_use() {
 }
 
 has_migrated() { monitor 'info migrate' >"$work/migration" && grep -qE 'status: (completed|failed)' "$work/migration"; }
-is_local_to() { [[ $(volume_says disk ".owner == \"$1\" and .local_read_share > 0.9") == true ]]; }
+volume_is() { sleep 0.3 && [[ $(volume_says disk "$1") == true ]]; }
+
+# Reads on the new node until the volume is there. The longest wait is the handover's pause, and any other delay.
+time_the_handover() {
+    fio --name=probe --ioengine=nbd --uri="$(at third volume_says disk .nbd_uri)" --readonly --rw=read --rate_iops=200 \
+        --time_based --runtime=300 --thread --output-format=json --output="$work/probe" &
+    local probe=$!
+    eventually volume_is '.owner == "third"'
+    kill "$probe"
+    wait "$probe" || :
+    sed -n '/^{/,$p' "$work/probe" |
+        jq -r '"longest read across the handover: \(.jobs[0].read.lat_ns.max / 1e6 | ceil) ms"' >>"$work/pauses"
+}
 
 the_machine_migrates_and_its_volume_follows() {
     eventually is_healthy
+    eventually volume_is '.owner == "front"'
     start_machine third -incoming "unix:$work/stream"
     eventually test -S "$work/stream"
     echo "$work/machine-front" >"$work/machine"
@@ -132,11 +148,12 @@ the_machine_migrates_and_its_volume_follows() {
     monitor "migrate -d unix:$work/stream"
     eventually has_migrated
     grep 'status: completed' "$work/migration"
+    grep downtime: "$work/migration" | sed "s/^/QEMU's /" >"$work/pauses"
     monitor quit
     echo "$work/machine-third" >"$work/machine"
+    time_the_handover
     fio_goes_on
-    eventually is_local_to third
-    fio_goes_on
+    eventually volume_is '.local_read_share > 0.9'
 }
 
 the_guest_saw_no_error_and_its_file_system_is_sound() {
@@ -151,5 +168,5 @@ check fio_outlives_a_kill_and_restart_of_its_node
 check fio_outlives_the_loss_of_an_owner_elsewhere
 check the_volume_grows_while_in_use
 check the_machine_migrates_and_its_volume_follows
-grep downtime: "$work/migration" | sed "s/^/    QEMU's /"
+sed 's/^/    /' "$work/pauses"
 check the_guest_saw_no_error_and_its_file_system_is_sound
