@@ -69,7 +69,7 @@ pub fn damage_warnings(health: &Health, affected: &Affected) -> impl Iterator<It
     let damaged_extents = if is_harmless { 0 } else { health.damaged_extents };
     let findings = [
         (health.lost_extents, ["extent has", "extents have"], "no copy on a working disk; bring the disks back"),
-        (damaged_extents, ["extent is", "extents are"], "damaged in every copy; restore the affected files"),
+        (damaged_extents, ["extent is", "extents are"], "damaged in every copy; restore what is affected"),
         (health.damaged_reads, ["read", "reads"], "found no good copy; weft scrub finds all the affected files"),
         (health.healed_reads, ["read", "reads"], "found a bad copy and used another; a disk may be failing"),
     ];

@@ -29,7 +29,7 @@ pub struct Leaver<'a> {
 impl Leaver<'_> {
     pub async fn drain(&self, manner: Manner) -> Result<()> {
         if self.empty(manner).await? {
-            print(&format!("Drained {}: it holds no data and no share.", self.name))
+            print(&format!("Drained {}: it holds no data and no share or volume.", self.name))
         } else {
             Ok(())
         }

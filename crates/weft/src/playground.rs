@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
 use weft_api::Client;
 use weft_etcd::{LocalEtcd, LocalOptions};
-use weft_node::{ClusterKey, DataDirectory, PEER_PORT, ShareChange, ShareInfo, Sockets};
+use weft_node::{ClusterKey, DataDirectory, ISCSI_PORT, NBD_PORT, PEER_PORT, ShareChange, ShareInfo, Sockets};
 
 use crate::arguments::NFS_PORT;
 use crate::print;
@@ -61,10 +61,12 @@ async fn play(root: &Path, count: u8, members: &mut Vec<Member>) -> Result<()> {
     ClusterKey::generate().write(&key)?;
     let etcd = LocalEtcd::start(&root, &LocalOptions::loopback(1))?;
     let addresses = Vec::from_iter(hosts.map(|host| IpAddr::from(Ipv4Addr::new(127, 0, 0, host))));
-    let (nfs_port, peer_port) = free_ports(&addresses)?;
+    let ports = free_ports(&addresses)?;
+    let (nfs_port, ports) =
+        (ports[0].1, Vec::from_iter(ports.iter().map(|(name, port)| format!("--{name}-port {port}"))).join(" "));
     let (weft, endpoint) = (quoted_path(&std::env::current_exe()?), etcd.endpoints().join(","));
     let shared = format!(
-        "--etcd {endpoint} --cluster-key {} --nfs-port {nfs_port} --peer-port {peer_port} {NODE_OPTIONS} --exit-with {}",
+        "--etcd {endpoint} --cluster-key {} {ports} {NODE_OPTIONS} --exit-with {}",
         quoted_path(&key),
         quoted_path(&lifeline)
     );
@@ -90,14 +92,15 @@ async fn play(root: &Path, count: u8, members: &mut Vec<Member>) -> Result<()> {
     }
 }
 
-/// For NFS and for peers, on all addresses: the usual ones if they are free. They stay the same across restarts.
-fn free_ports(addresses: &[IpAddr]) -> Result<(u16, u16)> {
-    let bind = |usual| {
+/// On all addresses, NFS's first: the usual ones if they are free. They stay the same across restarts.
+fn free_ports(addresses: &[IpAddr]) -> Result<Vec<(&'static str, u16)>> {
+    let bind = |(name, usual)| {
         let bind = |port| Sockets::bind(addresses, port, true, "the port");
-        bind(usual).or_else(|_| bind(0))
+        Ok((name, bind(usual).or_else(|_| bind(0))?))
     };
-    let (nfs, peers) = (bind(NFS_PORT)?, bind(PEER_PORT)?);
-    Ok((nfs.port, peers.port))
+    let usual = [("nfs", NFS_PORT), ("peer", PEER_PORT), ("nbd", NBD_PORT), ("iscsi", ISCSI_PORT)];
+    let bound = usual.into_iter().map(bind).collect::<Result<Vec<_>>>()?;
+    Ok(bound.iter().map(|(name, sockets)| (*name, sockets.port)).collect())
 }
 
 async fn wait_until_ready(members: &mut [Member]) -> Result<ShareInfo> {
@@ -132,6 +135,7 @@ fn welcome(root: &Path, members: &[Member], share: &ShareInfo, (address, port): 
         "The playground is ready: {nodes} and an etcd, with their logs in {}.\n\n{}\n\n\
          To talk to it from another terminal:\n    export WEFT_DATA={}\n    {weft} status\n\n\
          To put it under load without mounting:\n    {weft} bench mixed-8k 'nfs://{address}:{port}/default?mountport={port}' --size 64M\n\n\
+         To make a block volume, and see how to attach it:\n    {weft} volume create disk 256MiB --allow loopback\n\n\
          To give {name} the share and kill it, see the cluster cope, and start it again:\n    \
          {weft} share move default {name}\n    kill -9 {pid}\n    {weft} status\n    {start} &\n\n\
          To move all data off it, and back:\n    {weft} node drain {name}\n    {weft} node drain {name} --cancel\n\n\

@@ -8,7 +8,7 @@ use weft_node::{DiskInfo, NodeInfo, Part};
 
 use crate::leaving::Leaver;
 use crate::pool_arguments::{DiskCommand, Manner, NodeCommand};
-use crate::pool_text::{affected_files, disks, nodes};
+use crate::pool_text::{affected, disks, nodes};
 use crate::print;
 use crate::terminal::{Progress, note};
 use crate::text::{count, printable, size};
@@ -77,9 +77,9 @@ pub async fn scrub(data: &Path, no_wait: bool) -> Result<()> {
         note(&format!("Left out, as they do not answer: {}.", count(all.len() - scrubbed, "disk")));
     }
     let status = client.status().await?.node;
-    let is_sound = status.affected_files.is_empty() && !status.may_have_more_affected_files;
-    let verdict =
-        if is_sound { ": all data has a good copy.".into() } else { format!(".\n{}", affected_files(&status)) };
+    let affected = affected(&status);
+    let is_sound = affected.is_empty();
+    let verdict = if is_sound { ": all data has a good copy.".into() } else { format!(".\n{affected}") };
     print(&format!("Scrubbed {}{verdict}", count(scrubbed, "disk")))?;
     ensure!(is_sound, "some data has no good copy; see weft status");
     Ok(())

@@ -25,12 +25,13 @@ pub fn nodes(nodes: &[NodeInfo]) -> String {
             or_dash(node.address),
             or_dash(node.rack.as_ref()),
             node.shares.to_string(),
+            node.volumes.to_string(),
             size(node.used_bytes),
             or_dash((node.total_bytes > 0).then(|| size(node.total_bytes))),
             short(&node.id),
         ]
     });
-    table(Some(["NODE", "STATE", "ADDRESS", "RACK", "SHARES", "USED", "SIZE", "ID"]), rows)
+    table(Some(["NODE", "STATE", "ADDRESS", "RACK", "SHARES", "VOLUMES", "USED", "SIZE", "ID"]), rows)
 }
 
 pub fn disks(disks: &[DiskInfo], is_clustered: bool) -> String {
@@ -54,12 +55,15 @@ pub fn disks(disks: &[DiskInfo], is_clustered: bool) -> String {
 }
 
 /// Empty if there are none.
-pub fn affected_files(status: &Status) -> String {
-    let files: String = status.affected_files.iter().map(|file| format!("\n- {}", printable(file))).collect();
-    match (files.is_empty(), status.may_have_more_affected_files) {
+pub fn affected(status: &Status) -> String {
+    let volumes = status.affected_volumes.iter().map(|name| format!("volume {name}"));
+    let hit: String =
+        volumes.chain(status.affected_files.clone()).map(|it| format!("\n- {}", printable(&it))).collect();
+    let what = if status.affected_volumes.is_empty() { "These files" } else { "These" };
+    match (hit.is_empty(), status.may_have_more_affected_files) {
         (true, false) => String::new(),
-        (true, true) => "It is not known yet which files are affected.".into(),
-        (false, false) => format!("These files cannot be read in full:{files}"),
-        (false, true) => format!("These files, and perhaps more, cannot be read in full:{files}"),
+        (true, true) => "It is not known yet which files or volumes are affected.".into(),
+        (false, false) => format!("{what} cannot be read in full:{hit}"),
+        (false, true) => format!("{what}, and perhaps more, cannot be read in full:{hit}"),
     }
 }

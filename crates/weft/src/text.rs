@@ -12,7 +12,7 @@ use weft_node::{Invitation, NfsMount, Placement, Service, ShareInfo};
 use crate::address;
 use crate::arguments::default_data;
 use crate::distribution_text;
-use crate::pool_text::{affected_files, disks, nodes};
+use crate::pool_text::{affected, disks, nodes};
 use crate::volume_text;
 
 pub fn size(bytes: u64) -> String {
@@ -57,7 +57,7 @@ pub fn status(status: &Status) -> String {
     };
     let (addresses, shares) = (address::in_words(&node.addresses), shares(&node.shares));
     let volumes = if node.volumes.is_empty() { String::new() } else { volume_text::volumes(&node.volumes) };
-    paragraphs([opening, warnings(status), affected_files(node), summary(status), parts, addresses, shares, volumes])
+    paragraphs([opening, warnings(status), affected(node), summary(status), parts, addresses, shares, volumes])
 }
 
 pub fn shares(shares: &[ShareInfo]) -> String {

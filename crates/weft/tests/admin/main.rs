@@ -2,6 +2,9 @@
 
 mod addresses;
 mod api;
+#[allow(dead_code, reason = "the node's tests use the rest")]
+#[path = "../node/blocks.rs"]
+mod blocks;
 #[allow(dead_code, reason = "the NFS server's tests use the rest")]
 #[path = "../../../nfs/tests/server/client.rs"]
 mod client;
@@ -10,11 +13,13 @@ mod client;
 mod client4;
 mod cluster;
 mod direct;
+mod crashes;
 mod disks;
 mod distributed;
 #[path = "../node/files.rs"]
 mod files;
 mod joining;
+mod locks;
 #[path = "../node/fixture/node.rs"]
 mod node;
 mod nodes;
@@ -24,3 +29,4 @@ mod playground;
 #[path = "../node/rig.rs"]
 mod rig;
 mod status;
+mod volumes;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 
+use crate::blocks::Disk;
 use crate::cluster::{listed, wait_until_healthy, wait_until_status_says};
 use crate::rig::{Process, Rig, files_in, wait_until};
 
@@ -63,6 +64,8 @@ fn it_survives_a_killed_node_and_leaves_nothing_beside_another_that_is_killed_it
     drop(killed);
     wait_until("its processes are gone", || processes(&other).is_empty());
 
+    paste(&rig, "volume create");
+    assert!(Disk(&rig, "disk").text("nbd_uri").starts_with("nbd://127.0.0.11:"));
     paste(&rig, "share move");
     kill_and_start_again(&rig, "node3");
     playground.signal(Signal::INT);

@@ -5,9 +5,9 @@ use std::{fs, thread};
 
 use crate::cluster::Cluster;
 use crate::rig::{Process, files_in, wait_until};
-use crate::stored::{Stored, shares};
+use crate::stored::{Stored, stores};
 
-/// Three nodes, and shares with two and with three copies.
+/// Three nodes, shares with two and with three copies, and a volume.
 fn filled() -> (Cluster, [Process; 3], Stored) {
     let (cluster, mut stored) = (Cluster::new(&[]), Stored::default());
     let nodes = cluster.serve_all();
@@ -15,13 +15,14 @@ fn filled() -> (Cluster, [Process; 3], Stored) {
     stored.add(&cluster.rigs[0], "default");
     cluster.rigs[1].succeeds("share create safest --copies 3");
     stored.add(&cluster.rigs[1], "safest");
+    stored.add_volume(&cluster.rigs[2], "disk");
     (cluster, nodes, stored)
 }
 
 #[test]
 fn a_wiped_etcd_is_rebuilt_node_by_node() {
     let (mut cluster, [first, second, third], mut stored) = filled();
-    let before = shares(&cluster.rigs[0]);
+    let before = stores(&cluster.rigs[0]);
     drop(third);
     cluster.rigs[2].fails(&cluster.recovering(), &["is sound"]);
     // So that the third has stale replicas.
@@ -41,7 +42,7 @@ fn a_wiped_etcd_is_rebuilt_node_by_node() {
     }
     let _nodes = cluster.serve_all();
     stored.verify(&rigs[2]);
-    assert_eq!(shares(&rigs[2]), before);
+    assert_eq!(stores(&rigs[2]), before);
     stored.add(&rigs[1], "default");
     cluster.await_protection(0);
     stored.verify(&rigs[0]);
@@ -56,7 +57,7 @@ fn a_restored_etcd_stops_the_nodes_and_is_rebuilt_by_all_at_once() {
     }
     cluster.rigs[2].succeeds("share create later");
     ["later", "default"].into_iter().for_each(|share| stored.add(&cluster.rigs[2], share));
-    let before = shares(&cluster.rigs[2]);
+    let before = stores(&cluster.rigs[2]);
     cluster.restore_etcd();
 
     let (rigs, recover) = (&cluster.rigs, cluster.recovering());
@@ -68,7 +69,7 @@ fn a_restored_etcd_stops_the_nodes_and_is_rebuilt_by_all_at_once() {
     thread::scope(|scope| rigs.iter().for_each(|rig| drop(scope.spawn(|| rig.succeeds(&recover)))));
     let _nodes = cluster.serve_all();
     stored.verify(&rigs[0]);
-    assert_eq!(shares(&rigs[0]), before);
+    assert_eq!(stores(&rigs[0]), before);
     stored.add(&rigs[0], "later");
     stored.verify(&rigs[1]);
 }

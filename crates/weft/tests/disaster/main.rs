@@ -1,5 +1,8 @@
 //! Moving, losing and rolling back coordinators under real processes, with every byte compared afterwards.
 
+#[allow(dead_code, reason = "the node's tests use the rest")]
+#[path = "../node/blocks.rs"]
+mod blocks;
 mod cluster;
 mod etcd;
 #[allow(dead_code)]

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::cluster::Cluster;
 use crate::rig::{SERVE, coordinator_files};
-use crate::stored::{Stored, shares};
+use crate::stored::{Stored, stores};
 
 #[test]
 fn a_filled_node_becomes_a_cluster_that_outlives_it() {
@@ -13,7 +13,8 @@ fn a_filled_node_becomes_a_cluster_that_outlives_it() {
     let node = first.serve("");
     first.succeeds("share create other --quota 1GiB");
     ["default", "other"].into_iter().for_each(|share| stored.add(first, share));
-    let before = shares(first);
+    stored.add_volume(first, "disk");
+    let before = stores(first);
     first.fails(&migrate, &["is running", "stop it"]);
     drop(node);
 
@@ -28,7 +29,7 @@ fn a_filled_node_becomes_a_cluster_that_outlives_it() {
     fs::remove_dir_all(&third.data).unwrap();
 
     let [node, _second, _third] = cluster.serve_all();
-    assert_eq!(shares(second), before);
+    assert_eq!(stores(second), before);
     stored.verify(first);
     stored.add(second, "other");
     cluster.await_protection(1);

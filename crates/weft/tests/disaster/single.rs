@@ -3,13 +3,13 @@
 use std::fs;
 
 use crate::rig::{Rig, SERVE, coordinator_files, files_in};
-use crate::stored::{Stored, shares};
+use crate::stored::{Stored, stores};
 
 /// Returns with the node killed.
 fn serves_all(rig: &Rig, stored: &mut Stored, before: &[String]) {
     rig.says("check", "all is sound");
     let node = rig.serve("");
-    assert_eq!(shares(rig), before);
+    assert_eq!(stores(rig), before);
     stored.verify(rig);
     stored.add(rig, "default");
     drop(node);
@@ -22,14 +22,15 @@ fn a_deleted_or_damaged_coordinator_is_rebuilt() {
     let node = rig.serve("");
     rig.succeeds("share create Other --quota 1GiB --copies 1");
     ["Other", "default"].into_iter().for_each(|share| stored.add(&rig, share));
-    let before = shares(&rig);
+    stored.add_volume(&rig, "Disk");
+    let before = stores(&rig);
     rig.fails("recover", &["in use", "stop it"]);
     drop(node);
     rig.fails("recover", &["is sound"]);
 
     coordinator_files(&rig.data).iter().for_each(|file| fs::remove_file(file).unwrap());
     rig.fails(SERVE, &["weft recover"]);
-    rig.says("recover", "Share Other is back");
+    rig.says("recover", "Volume Disk is back.\nShare Other is back");
     serves_all(&rig, &mut stored, &before);
 
     coordinator_files(&rig.data).iter().for_each(|file| fs::write(file, "rubbish").unwrap());
@@ -50,8 +51,9 @@ fn a_coordinator_from_a_backup_is_not_believed() {
     let node = rig.serve("");
     rig.succeeds("share delete brief --yes");
     rig.succeeds("share create later");
+    stored.add_volume(&rig, "brief");
     ["later", "default"].into_iter().for_each(|share| stored.add(&rig, share));
-    let before = shares(&rig);
+    let before = stores(&rig);
     drop(node);
     backup.iter().for_each(|(bytes, file)| fs::write(file, bytes).unwrap());
     rig.fails(SERVE, &["later state", "weft recover"]);

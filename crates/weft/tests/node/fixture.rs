@@ -13,6 +13,7 @@ use weft_bench::nfs::{Client, Handle, Stability};
 use weft_nfs::wire::nfs3::{self, Device, DeviceNode, FileType, NewAttributes, Node, Place, Time};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::blocks::{Disk, volumes};
 use crate::files::{MIB, Sample, load, noise, store};
 use crate::rig::{Rig, files_in, run};
 
@@ -39,7 +40,7 @@ const SHARE_FIELDS: [&str; 13] = [
     "used_bytes",
 ];
 
-/// A line for each floating address, each share and each name in it, and then what only version 4 shows.
+/// A line for each floating address, each share and each name in it, each volume, and then what only version 4 shows.
 async fn contents(rig: &Rig) -> String {
     let mut text = String::new();
     for address in rig.json("address list").as_array().unwrap() {
@@ -50,6 +51,11 @@ async fn contents(rig: &Rig) -> String {
         let client = rig.try_mount("127.0.0.1", share["name"].as_str().unwrap()).await.unwrap();
         describe(&client, client.root(), "", &mut text).await;
     }
+    let (disk, map) =
+        (Disk(rig, "disk"), rig.command("nbdinfo", "--map").arg(Disk(rig, "disk").text("nbd_uri")).output());
+    let map = String::from_utf8(map.unwrap().stdout).unwrap();
+    let map = Vec::from_iter(map.split_whitespace()).join(" ");
+    writeln!(text, "{}\n{map} {:016x}", volumes(rig).join("\n"), xxh3_64(&disk.read())).unwrap();
     text + &version4::describe(rig, &TAGS)
 }
 
@@ -107,6 +113,12 @@ async fn populate(rig: &Rig, tag: &str) {
     store(client, "removed", &"gone".into()).await.unwrap();
     client.remove(&client.root(), "removed").await.unwrap();
     version4::annotate(rig, tag);
+
+    // The first tag's half of the volume, or the second's.
+    let (disk, start) = (Disk(rig, "disk"), if tag == TAGS[0] { 0 } else { 4 * MIB });
+    disk.write(start, &noise(3, 701).repeat(200)[..128 << 10]);
+    disk.write(start + 2 * MIB + 512, &tag.as_bytes().repeat(512)[..1024]);
+    assert!(disk.qemu_io().args(["-c", &format!("discard {} 8192", start + 4096)]).output().unwrap().status.success());
 }
 
 fn replace_the_fixture() {
@@ -119,6 +131,11 @@ fn replace_the_fixture() {
     rig.succeeds("share create empty --any-port --allow 127.0.0.0/8,fd00::/8 --quota 10G --copies 3");
     rig.succeeds("share set empty --read-only 10.1.0.0/16 --squash-all --anonymous-uid 43212 --anonymous-gid 43213");
     rig.succeeds("share create wide --distributed --no-root-squash");
+    fs::write(rig.path("secret"), "the fixture's secret").unwrap();
+    let settings =
+        "--allow 10.2.0.0/16 --max-iops 90000 --max-rate 2G --copies 2 --chap-user guest --chap-secret-stdin";
+    let mut create = rig.weft(&format!("volume create disk 8MiB {settings}"));
+    assert!(create.stdin(fs::File::open(rig.path("secret")).unwrap()).output().unwrap().status.success());
     run(populate(&rig, TAGS[0]));
     node.stop();
     let node = rig.serve("");
@@ -130,7 +147,7 @@ fn replace_the_fixture() {
     for file in files_in(&rig.data).iter().filter(|file| file.extension().is_some_and(|kind| kind == "extent")) {
         assert!(rig.command("fallocate", "--dig-holes").arg(file).status().unwrap().success());
     }
-    let excluded = "--exclude=token --exclude=lock --exclude=api.sock --exclude=*.free";
+    let excluded = "--exclude=token --exclude=lock --exclude=api.sock --exclude=sockets --exclude=*.free";
     let options = format!("--sparse --owner=0 --group=0 --numeric-owner {excluded} -I 'gzip -9' -cf '{ARCHIVE}' data");
     assert!(rig.command("tar", &options).status().unwrap().success());
     fs::write(CONTENTS, text).unwrap();
@@ -148,6 +165,7 @@ fn the_stored_format_still_reads_the_same_and_takes_new_writes() {
     run(async {
         assert_eq!(contents(&rig).await, fs::read_to_string(CONTENTS).unwrap());
         version4::verify_holds(&rig);
+        Disk(&rig, "disk").write(MIB, &noise(4, 4096));
         let wide = rig.mount("wide").await;
         wide.mkdir(&wide.root(), "part-new").await.unwrap();
         let client = rig.mount("default").await;
