@@ -3,7 +3,7 @@
 //! qemu-img gets the image as an open file and is told its format, so no name or content makes it open anything else.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -23,6 +23,8 @@ use crate::{print, volume_text};
 
 /// qemu-img's standard input.
 const IMAGE_PATH: &str = "/proc/self/fd/0";
+/// The status of `qemu-img check` for an image that only wastes some space.
+const ONLY_LEAKS: i32 = 3;
 /// For the node to see that a connection has ended.
 const PARTING_PATIENCE: Duration = Duration::from_secs(1);
 const PARTING_POLL: Duration = Duration::from_millis(20);
@@ -90,9 +92,13 @@ pub async fn import(client: &Client, data: &Path, Import { name, file, image_for
         let mut source = json!({ "driver": format.name(), "file": { "filename": IMAGE_PATH } });
         if format == ImageFormat::Qcow2 {
             source["backing"] = json!(null);
+            // What a download that broke off lacks would be copied as zeros.
+            let check = ["check", "-q", &format!("json:{source}")];
+            let checked = qemu_img(&check, (&image, &file), size_bytes, &mut progress, async || Ok(())).await;
+            checked.context("cannot check that the image is whole")?;
         }
-        let arguments = ["-n", "--target-is-zero", "-W", &format!("json:{source}"), &nbd_image(&volume)];
-        convert(&arguments, (image, &file), size_bytes, &mut progress, async || Ok(())).await?;
+        let copy = ["convert", "-p", "-n", "--target-is-zero", "-W", &format!("json:{source}"), &nbd_image(&volume)];
+        qemu_img(&copy, (&image, &file), size_bytes, &mut progress, async || Ok(())).await?;
         anyhow::Ok(client.set_volume(&name, &wanted).await?)
     };
     let filled = fill.await;
@@ -134,9 +140,9 @@ pub async fn export(client: &Client, Export { name, file, format, overwrite, in_
     let directory = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let cannot_write = || format!("cannot write {file:?}");
     let partial = tempfile::Builder::new().prefix(".weft-export-").tempfile_in(directory).with_context(cannot_write)?;
-    let arguments = ["-O", format.name(), &nbd_image(&volume), IMAGE_PATH];
+    let copy = ["convert", "-p", "-O", format.name(), &nbd_image(&volume), IMAGE_PATH];
     let watch = async || is_shared(&client.volume(&name).await?, 1).map(drop);
-    convert(&arguments, (partial.reopen()?, &file), volume.size_bytes, &mut progress, watch).await?;
+    qemu_img(&copy, (partial.as_file(), &file), volume.size_bytes, &mut progress, watch).await?;
     is_shared(&if in_use { volume } else { without_clients(client, &name).await? }, 0)?;
     drop(progress);
     let keep = || {
@@ -219,16 +225,16 @@ impl Drop for Running {
     }
 }
 
-/// Runs `qemu-img convert` until it ends, the user interrupts it, or `watch` fails.
-async fn convert(
+/// Runs it until it ends, the user interrupts it, or `watch` fails.
+async fn qemu_img(
     arguments: &[&str],
-    (image, shown): (File, &Path),
+    (image, shown): (&File, &Path),
     size_bytes: u64,
     progress: &mut Progress,
     watch: impl AsyncFn() -> Result<()>,
 ) -> Result<()> {
     let mut command = Command::new("qemu-img");
-    command.args(["convert", "-p"]).args(arguments).stdin(image).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.args(arguments).stdin(image.try_clone()?).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut running = Running(command.spawn().map_err(|error| match error.kind() {
         ErrorKind::NotFound => anyhow!("qemu-img is needed; install the package qemu-utils or qemu-img"),
         _ => anyhow!("cannot run qemu-img: {error}"),
@@ -237,7 +243,8 @@ async fn convert(
     let _hangup = signal(SignalKind::hangup())?;
     let (output, errors) = running.0.stdout.take().zip(running.0.stderr.take()).expect("both are piped");
     let (report, reports) = mpsc::channel();
-    let complaints = std::thread::spawn(|| io::read_to_string(errors));
+    let complaint =
+        std::thread::spawn(|| BufReader::new(errors).lines().map_while(Result::ok).reduce(|first, _| first));
     std::thread::spawn(move || {
         let lines = BufReader::new(output).split(b'\r').map_while(Result::ok);
         lines.filter_map(|line| percentage(&line)).try_for_each(|done| report.send(done))
@@ -251,13 +258,9 @@ async fn convert(
             None => watch().await?,
         }
     };
-    let complaints = complaints.join().expect("it only reads").unwrap_or_default();
-    let complaints = complaints.trim().replace(IMAGE_PATH, &shown.to_string_lossy());
-    ensure!(
-        status.success(),
-        "{}",
-        if complaints.is_empty() { format!("qemu-img ended with {status}") } else { complaints }
-    );
+    let complaint = complaint.join().expect("it only reads").unwrap_or_else(|| format!("qemu-img ended with {status}"));
+    let complaint = complaint.replace(IMAGE_PATH, &shown.to_string_lossy());
+    ensure!(status.success() || status.code() == Some(ONLY_LEAKS), "{complaint}");
     Ok(())
 }
 
