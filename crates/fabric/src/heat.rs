@@ -13,8 +13,7 @@ use crate::plan::Plan;
 use crate::pool::Map;
 use crate::{DiskId, Extent, ExtentId, Fabric};
 
-/// A shorter read that is no part of a sequential one keeps its client waiting for a whole round trip.
-const SMALL_READ_BYTES: u32 = 64 << 10;
+/// A small read at a random place keeps its client waiting for a whole round trip.
 const SMALL_READ_HEAT: u32 = 256 << 10;
 /// For the commits that the move of any extent takes.
 const HEAT_MIN: u64 = 4 << 20;
@@ -34,12 +33,12 @@ pub(crate) struct Heat {
 
 impl Extent {
     /// To be called when the owner reads bytes for a client. Says whether they come from another node.
-    pub fn note_read(&self, bytes: u32, is_sequential: bool) -> bool {
+    pub fn note_read(&self, bytes: u32, is_small_and_random: bool) -> bool {
         if self.shared.peering.is_none() || self.has_local_replica() {
             return false;
         }
         self.shared.note_client();
-        let cost = if is_sequential || bytes >= SMALL_READ_BYTES { bytes } else { SMALL_READ_HEAT };
+        let cost = if is_small_and_random { SMALL_READ_HEAT } else { bytes };
         let heat_max = HEAT_MIN.max(u64::from(self.status().file_bytes) * 3 / 2);
         let Heat { extents, hot, .. } = &mut *self.shared.heat.lock();
         let heat = extents.entry(self.id).or_default();

@@ -188,15 +188,15 @@ impl Shard {
         is_sequential: bool,
         is_due: fn(&Source) -> bool,
     ) -> Result<(), Error> {
-        let due = located.parts.iter().filter_map(|(span, part)| match part {
-            Part::Wanted(wanted) if is_due(&wanted.source) => Some((*span, &wanted.pieces)),
+        let due = located.parts.iter().filter_map(|(_, part)| match part {
+            Part::Wanted(wanted) if is_due(&wanted.source) => Some(&wanted.pieces),
             _ => None,
         });
-        due.clone().for_each(|(span, pieces)| self.note_misses(span, pieces, is_sequential));
-        let pieces: Vec<_> = due.flat_map(|(_, pieces)| pieces).collect();
+        let pieces: Vec<_> = due.flatten().collect();
         if pieces.is_empty() {
             return Ok(());
         }
+        self.note_misses(located.span, &pieces, is_sequential);
         let mut loaded = self.load(&pieces, is_sequential).await.into_iter();
         for (span, part) in &mut located.parts {
             let Part::Wanted(wanted) = part else { continue };

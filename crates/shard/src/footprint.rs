@@ -11,6 +11,8 @@ use crate::{Intent, Shard};
 /// A shard may hold this many times what it leaves free of a budget. So one alone gets seven eighths, floods get equal
 /// parts, and there is room left for a shard that holds little.
 const HELD_PER_FREE_BYTE: u64 = 7;
+/// Backups and copies read at least this much at once, in whatever order.
+const LARGE_READ_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Footprint {
@@ -44,15 +46,17 @@ impl Shard {
         self.resources.dirty_bytes.replace(before, after);
     }
 
-    /// For the pieces that a client needs for `span`, and the cache lacks.
-    pub(crate) fn note_misses(&self, span: Span, pieces: &[Entry], is_sequential: bool) {
+    /// For pieces that a client needs for `span`, and the cache lacks.
+    pub(crate) fn note_misses(&self, span: Span, pieces: &[&Entry], is_sequential: bool) {
         if !self.resources.fabric.is_clustered() {
             return;
         }
+        let is_small_and_random = !is_sequential && span.count() < LARGE_READ_BYTES;
         let extent_of = |piece: &Entry| pointer(piece).stored.address.extent;
         for run in pieces.chunk_by(|piece, next| extent_of(piece) == extent_of(next)) {
             let stored_bytes = run.iter().map(|piece| pointer(piece).stored.bytes).sum();
-            if self.owner.extent(extent_of(&run[0])).is_ok_and(|extent| extent.note_read(stored_bytes, is_sequential)) {
+            let extent = self.owner.extent(extent_of(run[0]));
+            if extent.is_ok_and(|extent| extent.note_read(stored_bytes, is_small_and_random)) {
                 let bytes =
                     run.iter().map(|piece| piece.span.and(span)).filter(|it| !it.is_empty()).map(|it| it.count());
                 self.footprint.remote_bytes.fetch_add(bytes.sum(), Ordering::Relaxed);

@@ -30,6 +30,8 @@ pub const WINDOW_BYTES: usize = 32 << 20;
 
 /// One tenant's window in a queue that it shares: a millisecond or a few of a flash disk, and enough to keep it busy.
 pub const TENANT_BYTES: usize = 3 << 20;
+/// A forwarded write crosses two connections and waits for a batch, so it takes more to keep them busy.
+pub const FORWARDED_TENANT_BYTES: usize = WINDOW_BYTES / 4;
 /// Half of what a core's ring holds, and a quarter of [`WINDOW_REQUESTS`].
 pub const TENANT_REQUESTS: usize = 128;
 /// A queue counts as shared for this long after another tenant's request.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::limits::{COMPANY_LIFETIME, TENANT_BYTES, TENANT_REQUESTS};
+use crate::limits::{COMPANY_LIFETIME, FORWARDED_TENANT_BYTES, TENANT_BYTES, TENANT_REQUESTS};
 
 /// A tenant has a window for each, so that its reads do not wait for its own writes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,8 +19,17 @@ pub enum Load {
     Writes,
 }
 
-#[derive(Default)]
-pub struct Turns(Mutex<State>);
+pub struct Turns {
+    window_bytes: usize,
+    state: Mutex<State>,
+}
+
+/// For a disk, or the way to one.
+impl Default for Turns {
+    fn default() -> Self {
+        Self { window_bytes: TENANT_BYTES, state: Mutex::default() }
+    }
+}
 
 #[derive(Default)]
 struct State {
@@ -37,14 +46,20 @@ pub struct Turn {
 }
 
 impl Turns {
+    /// For clients' requests on their way to an owner.
+    pub fn for_forwarding() -> Self {
+        Self { window_bytes: FORWARDED_TENANT_BYTES, ..Self::default() }
+    }
+
     /// For a request that need not wait, since its tenant has only one such at a time. `now` is of a monotonic clock.
     pub fn pass(&self, tenant: u64, now: Duration) {
-        self.0.lock().note(tenant, now);
+        self.state.lock().note(tenant, now);
     }
 
     pub async fn take(&self, tenant: u64, load: Load, bytes: usize, now: Duration) -> Turn {
-        let Some(window) = self.0.lock().window(tenant, load, now) else { return Turn { _room: None } };
-        let bytes = bytes.clamp(TENANT_BYTES / TENANT_REQUESTS, TENANT_BYTES);
+        let window = self.state.lock().window(tenant, load, self.window_bytes, now);
+        let Some(window) = window else { return Turn { _room: None } };
+        let bytes = bytes.clamp(self.window_bytes / TENANT_REQUESTS, self.window_bytes);
         Turn { _room: window.acquire_many_owned(bytes as u32).await.ok() }
     }
 }
@@ -60,9 +75,9 @@ impl State {
         }
     }
 
-    fn window(&mut self, tenant: u64, load: Load, now: Duration) -> Option<Arc<Semaphore>> {
+    fn window(&mut self, tenant: u64, load: Load, bytes: usize, now: Duration) -> Option<Arc<Semaphore>> {
         self.note(tenant, now);
-        let open = || Arc::new(Semaphore::new(TENANT_BYTES));
+        let open = || Arc::new(Semaphore::new(bytes));
         (now < self.is_shared_until).then(|| self.windows.entry((tenant, load)).or_insert_with(open).clone())
     }
 }

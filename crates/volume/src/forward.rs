@@ -57,7 +57,7 @@ impl Volumes {
     /// Makes this one of a cluster's nodes, before any client attaches.
     pub fn join(self: &Arc<Self>, node: u64, network: Arc<dyn Network>, routes: Weak<dyn Routes>) {
         network.serve(Service::Volumes, Arc::<Self>::downgrade(self));
-        let (turns, session) = Default::default();
+        let (turns, session) = (Turns::for_forwarding(), AtomicU64::new(0));
         let joined = self.cluster.set(Cluster { node, network, routes, turns, session });
         assert!(joined.is_ok(), "a node joins one cluster");
     }

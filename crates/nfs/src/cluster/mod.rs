@@ -53,7 +53,7 @@ impl Cluster {
             generations: RwLock::default(),
             rounds_begun: AtomicU64::new(0),
             last_round: Round { number: 0, has_succeeded: false, next_due: Instant::now() }.into(),
-            turns: Turns::default(),
+            turns: Turns::for_forwarding(),
             started: Instant::now(),
         }
     }

@@ -161,7 +161,7 @@ async fn load(shard: &Shard, child: Child) -> Loaded {
         let is_right = |bytes: &[u8]| checksum(bytes) == child.checksum;
         let read = async {
             let extent = shard.owner.extent(child.address.extent)?;
-            extent.note_read(child.bytes, false);
+            extent.note_read(child.bytes, true);
             extent.read(child.address.offset, child.bytes, is_right).await
         };
         match read.await {
