@@ -6,8 +6,6 @@ use std::sync::Arc;
 use futures_util::future::{self, join_all};
 use tokio::sync::{mpsc, oneshot};
 use weft_runtime::Core;
-use weft_socket::Budget;
-use weft_volume::Attachment;
 
 use crate::block;
 use crate::channel::try_send;
@@ -17,7 +15,7 @@ use crate::inflight::Records;
 use crate::limits::{QUEUES_MAX, REGIONS_MAX};
 use crate::mapping::Mapping;
 use crate::memory::{Log, Memory};
-use crate::queue::{self, Order, Setup};
+use crate::queue::{self, Order, Setup, Shared};
 use crate::ring::{Layout, Ring};
 use crate::wire::{self, Request, Vring, feature, protocol};
 
@@ -30,8 +28,7 @@ pub struct Reply {
 
 /// Dropping it ends its queues.
 pub struct Device {
-    disk: Arc<Attachment>,
-    budget: Arc<Budget>,
+    shared: Arc<Shared>,
     /// Its queues take them in turn.
     cores: Vec<Core>,
     /// Each queue has a copy until it has ended, and sends why if it fails.
@@ -85,15 +82,9 @@ fn among(offered: u64, features: u64) -> Result<u64, Closed> {
 }
 
 impl Device {
-    pub fn new(
-        disk: Arc<Attachment>,
-        budget: Arc<Budget>,
-        cores: Vec<Core>,
-        failures: mpsc::UnboundedSender<Closed>,
-    ) -> Self {
+    pub fn new(shared: Arc<Shared>, cores: Vec<Core>, failures: mpsc::UnboundedSender<Closed>) -> Self {
         Self {
-            disk,
-            budget,
+            shared,
             cores,
             failures,
             features: 0,
@@ -184,9 +175,9 @@ impl Device {
         let ring = Ring::open(index, slot.layout, &self.memory, self.records.as_ref(), has_event_index)?;
         let (sender, orders) = mpsc::unbounded_channel();
         slot.orders = Some(sender);
-        let (disk, budget, failures) = (self.disk.clone(), self.budget.clone(), self.failures.clone());
+        let (shared, failures) = (self.shared.clone(), self.failures.clone());
         self.cores[usize::from(index) % self.cores.len()].spawn(move || async move {
-            if let Err(closed) = queue::run(ring, kick, &disk, &budget, orders).await {
+            if let Err(closed) = queue::run(ring, kick, &shared, orders).await {
                 let _ = failures.send(closed);
             }
         });
@@ -211,7 +202,7 @@ impl Device {
     }
 
     fn size_bytes(&self) -> u64 {
-        self.disk.listing().description().size_bytes
+        self.shared.disk.listing().description().size_bytes
     }
 
     /// An empty payload is the refusal.

@@ -7,13 +7,13 @@ use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, MutexGuard, mpsc, oneshot};
 use tokio::task::{unconstrained, yield_now};
 use tokio::time::{Sleep, sleep_until};
 use weft_socket::{Account, Budget, Charge};
@@ -26,6 +26,23 @@ use crate::event::{Event, Kicks};
 use crate::limits::{BATCH_REQUESTS, PARKED_MAX, POLL_TIME, TURN_BYTES_MAX, TURN_REQUESTS_MAX};
 use crate::memory::{Log, Memory};
 use crate::ring::Ring;
+
+/// What the queues of one connection have in common.
+pub struct Shared {
+    pub disk: Arc<Attachment>,
+    budget: Arc<Budget>,
+    /// Held by the one request that may wait for memory, and use the last of it. Or a disk with many queues, whose
+    /// volume is slow, could keep it all.
+    precedence: Mutex<()>,
+    /// A guest could otherwise fill the log, by resetting its device again and again.
+    warning: Once,
+}
+
+impl Shared {
+    pub fn new(disk: Arc<Attachment>, budget: Arc<Budget>) -> Arc<Self> {
+        Arc::new(Self { disk, budget, precedence: Mutex::new(()), warning: Once::new() })
+    }
+}
 
 /// What may change while a queue runs.
 #[derive(Clone, Default)]
@@ -57,24 +74,24 @@ enum Pause {
 pub async fn run(
     ring: Ring,
     kick: Event,
-    disk: &Attachment,
-    budget: &Budget,
+    shared: &Shared,
     orders: mpsc::UnboundedReceiver<Order>,
 ) -> Result<(), Closed> {
     let (no_output, charged_bytes) = (RefCell::default(), Cell::new(0));
     let queue = Queue {
         ring,
         kicks: kick.listen()?,
-        disk,
+        shared,
         setup: Setup::default(),
         memory: Rc::default(),
         log: None,
         stopping: None,
         is_broken: false,
-        account: Account::new(budget, &no_output, &charged_bytes),
-        launch: |memory: Rc<Memory>, chain, charge| async move {
-            let _charge = charge;
-            block::perform(disk, &memory, chain).await
+        account: Account::new(&shared.budget, &no_output, &charged_bytes),
+        precedence: None,
+        launch: |memory: Rc<Memory>, chain, held| async move {
+            let _held = held;
+            block::perform(&shared.disk, &memory, chain).await
         },
         spare: None,
         parked: FuturesUnordered::new(),
@@ -89,13 +106,15 @@ pub async fn run(
 struct Queue<'a, L, F> {
     ring: Ring,
     kicks: Kicks,
-    disk: &'a Attachment,
+    shared: &'a Shared,
     setup: Setup,
     memory: Rc<Memory>,
     log: Option<Log>,
     stopping: Option<oneshot::Sender<u16>>,
     is_broken: bool,
     account: Account<'a>,
+    /// Between a wait for memory and the start of the request that it was for.
+    precedence: Option<MutexGuard<'a, ()>>,
     /// Makes a request's future. It is a field so that the future's type has a name, `F`, and its box can be reused.
     launch: L,
     spare: Option<Pin<Box<F>>>,
@@ -109,7 +128,7 @@ struct Queue<'a, L, F> {
 
 impl<'a, L, F> Queue<'a, L, F>
 where
-    L: Fn(Rc<Memory>, Chain, Charge<'a>) -> F,
+    L: Fn(Rc<Memory>, Chain, (Charge<'a>, Option<MutexGuard<'a, ()>>)) -> F,
     F: Future<Output = Result<Done, Closed>>,
 {
     async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Order>) -> Result<(), Closed> {
@@ -139,7 +158,11 @@ where
     async fn work(&mut self) -> Result<(), Closed> {
         loop {
             match poll_fn(|context| self.turn(context)).await? {
-                Pause::Memory(bytes) => self.account.wait(bytes).await,
+                Pause::Memory(bytes) => {
+                    let precedence = self.shared.precedence.lock().await;
+                    self.account.wait(bytes).await;
+                    self.precedence = Some(precedence);
+                }
                 Pause::Turn => yield_now().await,
                 Pause::Empty | Pause::Blocked => return Ok(()),
             }
@@ -153,6 +176,7 @@ where
         let pause = self.take_in(context)?;
         let finished = self.parked.len() > parked_before && self.resume(context)?;
         self.show()?;
+        self.precedence = None;
         self.account.settle();
         Poll::Ready(Ok(match pause {
             Pause::Turn | Pause::Memory(_) => pause,
@@ -208,9 +232,9 @@ where
                 Ok(chain) => chain,
                 Err(broken) => return self.give_up(broken).map(|()| Pause::Blocked),
             };
-            let (bytes, is_idle) = (size_of::<F>() + block::buffer_bytes(&chain), self.parked.is_empty());
-            if !self.account.cover(bytes, is_idle) {
-                return Ok(if is_idle { Pause::Memory(bytes) } else { Pause::Blocked });
+            let bytes = size_of::<F>() + block::buffer_bytes(&chain);
+            if !self.account.cover(bytes, self.precedence.is_some()) {
+                return Ok(if self.parked.is_empty() { Pause::Memory(bytes) } else { Pause::Blocked });
             }
             if started == 0 {
                 self.ring.decline_kicks()?;
@@ -236,8 +260,10 @@ where
 
     fn give_up(&mut self, broken: Broken) -> Result<(), Closed> {
         self.memory.loss.check()?;
-        let volume = &self.disk.listing().description().name;
-        tracing::warn!("a guest's queue on volume {volume} is stopped until the guest resets the device: {broken}");
+        let volume = &self.shared.disk.listing().description().name;
+        self.shared.warning.call_once(|| {
+            tracing::warn!("a guest's queue on volume {volume} is stopped until the guest resets the device: {broken}");
+        });
         self.is_broken = true;
         self.setup.error.iter().for_each(|error| error.signal());
         Ok(())
@@ -245,7 +271,7 @@ where
 
     fn start(&mut self, chain: Chain, bytes: usize) -> Result<(), Closed> {
         self.ring.take(chain.head);
-        let future = (self.launch)(self.memory.clone(), chain, self.account.charge(bytes));
+        let future = (self.launch)(self.memory.clone(), chain, (self.account.charge(bytes), self.precedence.take()));
         let mut future = match self.spare.take() {
             Some(mut boxed) => {
                 boxed.set(future);

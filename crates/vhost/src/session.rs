@@ -17,6 +17,7 @@ use crate::channel::{Channel, Message};
 use crate::device::{Device, Reply};
 use crate::error::Closed;
 use crate::limits::{ANNOUNCEMENT_DELAY, HANGUP_POLL};
+use crate::queue::Shared;
 use crate::wire::Request;
 
 pub struct Server {
@@ -49,7 +50,7 @@ impl Server {
         let client = Client { protocol: Protocol::VhostUserBlk, address: None, nexus: None, is_connected };
         let Ok(disk) = self.volumes.attach(listing, client) else { return };
         let (report, mut failures) = mpsc::unbounded_channel();
-        let device = Device::new(disk.clone(), self.budget.clone(), self.deal_cores(), report);
+        let device = Device::new(Shared::new(disk.clone(), self.budget.clone()), self.deal_cores(), report);
         let closed = tokio::select! {
             Err(closed) = converse(&socket, &disk, device) => closed,
             Some(closed) = failures.recv() => closed,

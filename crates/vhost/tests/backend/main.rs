@@ -51,8 +51,11 @@ impl Node {
     }
 
     fn connect(&self) -> Front {
-        let ((ours, theirs), server, listing) =
-            (UnixStream::pair().unwrap(), self.server.clone(), self.listing.clone());
+        self.connect_to(self.listing.clone())
+    }
+
+    fn connect_to(&self, listing: Arc<Listing>) -> Front {
+        let ((ours, theirs), server) = (UnixStream::pair().unwrap(), self.server.clone());
         self.rig.core.spawn(move || server.serve(theirs, listing));
         Front::new(ours)
     }

@@ -137,21 +137,23 @@ fn growth_is_announced_also_to_a_front_end_that_was_away() {
 }
 
 #[test]
-fn large_requests_of_many_queues_share_little_memory() {
-    let node = Node::with_memory(4 << 20);
-    let (mut guest, data) = (Guest::boot(node.connect(), USUAL_FEATURES, 4), noise(3, 3 << 20));
+fn a_disk_that_waits_with_large_requests_on_many_queues_leaves_memory_for_others() {
+    let node = Node::with_memory(12 << 20);
+    let (mut guest, data) = (Guest::boot(node.connect(), USUAL_FEATURES, 10), noise(3, 3 << 20));
+    let mut other = Guest::boot(node.connect_to(node.rig.open("other", VOLUME_BYTES)), USUAL_FEATURES, 1);
     node.without_owner(|| {
-        for number in 0..12 {
-            guest.current = number % 4;
-            guest.begin_write((number * data.len()) as u64, &data);
+        for queue in 0..10 {
+            guest.current = queue;
+            guest.begin_write((queue * data.len()) as u64, &data);
         }
-        eventually(|| node.budget.used_bytes() > 3 << 20);
+        eventually(|| node.budget.used_bytes() > 9 << 20);
+        other.write(0, &data[..1 << 20]);
     });
-    for number in 0..12 {
-        guest.current = number % 4;
+    for queue in 0..10 {
+        guest.current = queue;
         guest.reap();
     }
-    assert!(guest.read(9 << 20, 30 << 20)[..27 << 20] == data.repeat(9));
+    assert!(guest.read(0, 30 << 20) == data.repeat(10));
 }
 
 #[test]
