@@ -41,7 +41,7 @@ goes_on() {
 }
 
 # has_reached ROUND: also true if fio has failed, which `wait` then reports. It looks seldom, since guests are slow.
-has_reached() { sleep 0.3 && (($(on a cat /tmp/round) >= $1)) || ! kill -0 "$verifier"; }
+has_reached() { sleep 1 && (($(on a cat /tmp/round) >= $1)) || ! kill -0 "$verifier"; }
 
 # restart_of NODE [SIGNAL]
 restart_of() {
@@ -98,10 +98,10 @@ verify_until_told() {
     rm /mnt/ext4/round-*
 }
 
-# ext4_is_sound DEVICE: it is unmounted and checked, and the kernel has seen no error.
+# ext4_is_sound DEVICE [PATH]: it is unmounted and checked, and the kernel has seen no error, except on a lost path.
 ext4_is_sound() {
     umount /mnt/ext4
     cold
     e2fsck -fn "$1"
-    same "$(dmesg | grep -E 'I/O error|EXT4-fs error' || true)" ''
+    same "$(dmesg | grep -E 'I/O error|EXT4-fs error' | grep -v "dev ${2-}," || true)" ''
 }

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run, cargo, command, install_crate, install_packages, is_root, target_directory};
 
 const DIRECTORY: &str = "tests/client";
-const PACKAGES: &str = "attr nfs4-acl-tools etcd-server fio gcc-multilib git libacl1-dev libfaketime libnbd-bin nbd-client qemu-utils perl procps rpcbind rsync socat sqlite3 jq";
+const PACKAGES: &str = "attr nfs4-acl-tools etcd-server fio gcc-multilib git libacl1-dev libfaketime libiscsi-bin multipath-tools open-iscsi sg3-utils udev libnbd-bin nbd-client qemu-utils perl procps rpcbind rsync socat sqlite3 jq";
 /// Several times the slowest suite, and still inside the time that CI has.
 const SUITE_SECONDS_MAX: u32 = 900;
 

@@ -9,6 +9,7 @@ use bytes::BufMut;
 use foldhash::HashMap;
 use weft_disk::Buffer;
 
+use crate::Sense;
 use crate::session::Fault;
 use crate::wire::{Command, DataOut, NO_TAG};
 
@@ -45,12 +46,26 @@ pub struct Burst {
     /// A solicited burst must reach it, and an unsolicited one may.
     end: usize,
     is_open: bool,
+    /// A wrong DataSN means that a PDU was lost (RFC 7143, section 7.9). The rest is dropped, and the command fails.
+    has_gap: bool,
 }
 
 impl Burst {
     pub fn new(transfer_tag: u32, buffer: Buffer, end: usize) -> Box<Self> {
         assert!(end <= buffer.capacity());
-        Box::new(Self { transfer_tag, next_data_sn: 0, buffer, end, is_open: true })
+        Box::new(Self { transfer_tag, next_data_sn: 0, buffer, end, is_open: true, has_gap: false })
+    }
+
+    fn append(&mut self, header: &DataOut, data: &[u8]) -> Result<(), Fault> {
+        let end = self.buffer.len() + data.len();
+        if header.offset as usize != self.buffer.len() {
+            return Err(Fault::protocol("data has come out of order"));
+        } else if end > self.end || (header.is_final && end < self.end && self.transfer_tag != NO_TAG) {
+            return Err(Fault::protocol("a burst of data has the wrong length"));
+        }
+        self.buffer.put_slice(data);
+        self.next_data_sn = self.next_data_sn.wrapping_add(1);
+        Ok(())
     }
 }
 
@@ -146,9 +161,10 @@ impl Tasks {
     }
 
     /// Waits for the end of the burst.
-    pub async fn received(&self, id: TaskId) -> Buffer {
+    pub async fn received(&self, id: TaskId) -> Result<Buffer, Sense> {
         let take = || self.with(id, |task| task.burst.take_if(|burst| !burst.is_open)).flatten();
-        poll_fn(|_| take().map_or(Poll::Pending, |burst| Poll::Ready(burst.buffer))).await
+        let burst = poll_fn(|_| take().map_or(Poll::Pending, Poll::Ready)).await;
+        if burst.has_gap { Err(Sense::DATA_LOST) } else { Ok(burst.buffer) }
     }
 
     /// Data for a task that is not known is dropped, since that may have been aborted.
@@ -157,14 +173,10 @@ impl Tasks {
         let Some(task) = by_tag.get_mut(&header.task_tag) else { return Ok(()) };
         let burst = task.burst.as_mut().filter(|burst| burst.is_open && burst.transfer_tag == header.transfer_tag);
         let burst = burst.ok_or(Fault::protocol("data has come that was not asked for"))?;
-        let end = burst.buffer.len() + data.len();
-        if header.data_sn != burst.next_data_sn || header.offset as usize != burst.buffer.len() {
-            return Err(Fault::protocol("data has come out of order"));
-        } else if end > burst.end || (header.is_final && end < burst.end && burst.transfer_tag != NO_TAG) {
-            return Err(Fault::protocol("a burst of data has the wrong length"));
+        burst.has_gap |= header.data_sn != burst.next_data_sn;
+        if !burst.has_gap {
+            burst.append(header, data)?;
         }
-        burst.buffer.put_slice(data);
-        burst.next_data_sn = burst.next_data_sn.wrapping_add(1);
         if header.is_final {
             burst.is_open = false;
             self.expecting.update(|count| count - 1);

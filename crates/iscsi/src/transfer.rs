@@ -84,7 +84,7 @@ impl<'a> Session<'a> {
     async fn carry_out(&self, unit: &Unit, job: &mut Job) -> Result<Chunks, Failure> {
         // Even a command that fails may be answered only after the data that is on its way.
         if job.command.has_unsolicited_data() {
-            job.data = self.tasks.received(job.id).await.freeze();
+            job.data = self.tasks.received(job.id).await?.freeze();
         }
         if self.tasks.has_barrier() {
             self.tasks.turn(job.id).await;
@@ -94,7 +94,7 @@ impl<'a> Session<'a> {
         let lease = if job.lease_bytes > 0 { Some(Box::pin(self.memory.lease(job.lease_bytes)).await) } else { None };
         let mut data = std::mem::take(&mut job.data);
         if data.len() < bytes {
-            data = Box::pin(self.solicit(job, data, bytes)).await;
+            data = Box::pin(self.solicit(job, data, bytes)).await?;
         }
         data.truncate(bytes);
         let mut chunks = unit.execute(operation, data).await?;
@@ -104,7 +104,7 @@ impl<'a> Session<'a> {
         Ok(chunks)
     }
 
-    async fn solicit(&self, job: &mut Job, first: Bytes, total_bytes: usize) -> Bytes {
+    async fn solicit(&self, job: &mut Job, first: Bytes, total_bytes: usize) -> Result<Bytes, Sense> {
         let (mut buffer, Command { lun, task_tag, .. }) = (buffer_with(&first, total_bytes), job.command);
         drop(first);
         // Never the reserved tag.
@@ -115,9 +115,9 @@ impl<'a> Session<'a> {
             self.link.send(ReadyToTransfer { lun, task_tag, transfer_tag, numbers, r2t_sn, offset, bytes }, &[]);
             job.requests += 1;
             self.tasks.expect(job.id, Burst::new(transfer_tag, buffer, (offset + bytes) as usize));
-            buffer = self.tasks.received(job.id).await;
+            buffer = self.tasks.received(job.id).await?;
         }
-        buffer.freeze()
+        Ok(buffer.freeze())
     }
 
     /// `bytes` is how much the command would have moved, whatever the initiator expected.

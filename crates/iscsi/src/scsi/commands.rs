@@ -141,7 +141,7 @@ pub fn report(cdb: &[u8; 16]) -> Result<Vec<u8>, Sense> {
             };
             Ok(counted(&[], &Vec::from_iter(TABLE.iter().flat_map(describe))))
         }
-        (1, Some(true)) | (2, Some(false)) | (4.., _) => Err(Sense::INVALID_FIELD_IN_CDB),
+        (1, Some(true)) | (2, Some(false)) | (4.., _) => Err(Sense::invalid_field(2)),
         _ => Ok(match with_code(code).find(|entry| entry.action.is_none_or(|it| u64::from(it) == action)) {
             Some(entry) => {
                 let header = [0, has_timeouts << 7 | 3, 0, entry.cdb_bytes()];

@@ -35,7 +35,7 @@ pub enum Service {
     Register {
         ignores_key: bool,
     },
-    /// It takes the victim from the list. A preempted initiator's next commands all fail, so it is also the abort.
+    /// It takes the victim from the list. The victim's commands under way all meet its attention, which also aborts them.
     Preempt(Option<Kind>),
     Change(Change),
 }
@@ -43,7 +43,7 @@ pub enum Service {
 impl Service {
     pub fn parse(cdb: &[u8; 16]) -> Result<Self, Sense> {
         let kind = KINDS.iter().find(|(code, _)| *code == cdb[2]).map(|(_, kind)| *kind);
-        let named = kind.ok_or(Sense::INVALID_FIELD_IN_CDB);
+        let named = kind.ok_or(Sense::invalid_field(2));
         match cdb[1] {
             _ if number(&cdb[5..9]) != PARAMETER_BYTES.into() => Err(Sense::PARAMETER_LIST_LENGTH),
             1 => named.map(Change::Reserve).map(Self::Change),

@@ -9,6 +9,8 @@ pub struct Sense {
     /// The additional sense code and its qualifier.
     pub code: u16,
     pub information: Option<u32>,
+    /// The byte of the command that is at fault.
+    pub field: Option<u8>,
 }
 
 pub enum Failure {
@@ -24,6 +26,7 @@ const MEDIUM_ERROR: u8 = 0x3;
 const ILLEGAL_REQUEST: u8 = 0x5;
 const UNIT_ATTENTION: u8 = 0x6;
 const DATA_PROTECT: u8 = 0x7;
+const ABORTED_COMMAND: u8 = 0xb;
 const MISCOMPARE: u8 = 0xe;
 
 impl Sense {
@@ -45,9 +48,16 @@ impl Sense {
     pub const REGISTRATIONS_PREEMPTED: Self = Self::new(UNIT_ATTENTION, 0x2a05);
     pub const CAPACITY_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x2a09);
     pub const SPACE_ALLOCATION_FAILED: Self = Self::new(DATA_PROTECT, 0x2707);
+    /// The standards call it a protocol service CRC error. The initiator tries again.
+    pub const DATA_LOST: Self = Self::new(ABORTED_COMMAND, 0x4705);
 
     const fn new(key: u8, code: u16) -> Self {
-        Self { key, code, information: None }
+        Self { key, code, information: None, field: None }
+    }
+
+    /// Where a command has service actions, this tells a wrong field from an action that is not supported.
+    pub fn invalid_field(byte: u8) -> Self {
+        Self { field: Some(byte), ..Self::INVALID_FIELD_IN_CDB }
     }
 
     /// `offset` counts in the data that the initiator sent.
@@ -61,6 +71,7 @@ impl Sense {
         (bytes[0], bytes[2], bytes[7]) = (if self.information.is_some() { 0xf0 } else { 0x70 }, self.key, 10);
         bytes[3..7].copy_from_slice(&self.information.unwrap_or(0).to_be_bytes());
         bytes[12..14].copy_from_slice(&self.code.to_be_bytes());
+        (bytes[15], bytes[17]) = self.field.map_or((0, 0), |byte| (0xc0, byte));
         bytes
     }
 

@@ -155,7 +155,12 @@ impl Initiator {
                 (Header::Response(Response { status: Response::RESERVATION_CONFLICT, .. }), _) => return CONFLICT,
                 (Header::Response(_), data) => {
                     let information = (data[2] == 0xf0).then(|| u32::from_be_bytes(data[5..9].try_into().unwrap()));
-                    return fails(Sense { key: data[4], code: u16::from_be_bytes([data[14], data[15]]), information });
+                    return fails(Sense {
+                        key: data[4],
+                        code: u16::from_be_bytes([data[14], data[15]]),
+                        information,
+                        field: (data[17] != 0).then_some(data[19]),
+                    });
                 }
                 other => panic!("{other:?}"),
             }

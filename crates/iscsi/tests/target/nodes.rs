@@ -1,10 +1,12 @@
 //! Two nodes in one process. The first owns every volume, and the second forwards to it.
 
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
 use weft_iscsi::{Portal, Portals, Server, target_name};
 use weft_runtime::RealWorld;
 use weft_socket::Budget;
@@ -12,18 +14,22 @@ use weft_transport::{Error, Handler, Lane, Message, Network, Service};
 use weft_volume::{Description, Routes, Volumes};
 
 use crate::initiator::Initiator;
-use crate::rig::Rig;
+use crate::rig::{Rig, run};
 
 pub struct Nodes {
     pub rig: Rig,
     pub budget: Arc<Budget>,
     second: Arc<Volumes>,
     servers: [Arc<Server>; 2],
-    _wire: Arc<Wire>,
+    wire: Arc<Wire>,
 }
 
 /// Leads to the first node.
-struct Wire(Weak<Volumes>);
+struct Wire {
+    first: Weak<Volumes>,
+    /// Where the next call goes instead.
+    trap: Mutex<Option<Sender<Message>>>,
+}
 
 impl Network for Wire {
     fn call(
@@ -33,7 +39,11 @@ impl Network for Wire {
         _: Lane,
         request: Message,
     ) -> LocalBoxFuture<'static, Result<Message, Error>> {
-        let answer = self.0.upgrade().unwrap().handle(request);
+        if let Some(trap) = self.trap.lock().take() {
+            trap.send(request).unwrap();
+            return Box::pin(std::future::pending());
+        }
+        let answer = self.first.upgrade().unwrap().handle(request);
         Box::pin(async { Ok(tokio::task::spawn_local(answer).await.unwrap()) })
     }
 
@@ -75,12 +85,15 @@ impl Nodes {
 
     pub fn with(size_bytes: usize, budget_bytes: usize, ping_interval: Duration) -> Self {
         let (rig, second) = (Rig::start(), Volumes::new(Arc::new(RealWorld::default())));
-        let (wire, budget) = (Arc::new(Wire(Arc::downgrade(&rig.volumes))), Arc::new(Budget::new(budget_bytes)));
+        let (wire, budget) = (
+            Arc::new(Wire { first: Arc::downgrade(&rig.volumes), trap: Mutex::default() }),
+            Arc::new(Budget::new(budget_bytes)),
+        );
         let servers = [(1, &rig.volumes), (2, &second)].map(|(id, volumes)| {
             volumes.join(id << 8, wire.clone(), Arc::<Wire>::downgrade(&wire));
             Server::with_ping_interval(volumes.clone(), budget.clone(), Arc::new(Port(id)), ping_interval)
         });
-        let nodes = Self { rig, budget, second, servers, _wire: wire };
+        let nodes = Self { rig, budget, second, servers, wire };
         nodes.open("disk", size_bytes);
         nodes
     }
@@ -93,6 +106,18 @@ impl Nodes {
     pub fn change(&self, name: &str, change: impl FnOnce(&mut Description)) {
         self.rig.change(name, change);
         self.second.announce(Description::clone(&self.rig.volumes.by_name(name).unwrap().description()));
+    }
+
+    /// The second node's next call is held up on its way, until it is given to [`Self::deliver`].
+    pub fn trap(&self) -> Receiver<Message> {
+        let (trap, trapped) = channel();
+        *self.wire.trap.lock() = Some(trap);
+        trapped
+    }
+
+    pub fn deliver(&self, call: Message) {
+        let first = self.rig.volumes.clone();
+        run(&self.rig.core, async move || drop(first.handle(call).await));
     }
 
     pub fn target(&self, name: &str) -> String {

@@ -5,6 +5,14 @@ use crate::MIB;
 use crate::initiator::{GOOD, Initiator, READ, TEST_UNIT_READY, WRITE, fails, on_range};
 use crate::nodes::Nodes;
 
+const ABORTS: [u8; 5] = [
+    TaskRequest::ABORT_TASK,
+    TaskRequest::ABORT_TASK_SET,
+    TaskRequest::CLEAR_TASK_SET,
+    TaskRequest::LOGICAL_UNIT_RESET,
+    TaskRequest::TARGET_WARM_RESET,
+];
+
 /// A write of the first sector that waits for its data.
 fn begin_write(initiator: &mut Initiator) -> (Command, ReadyToTransfer) {
     let command = initiator.command(&on_range(WRITE, 0, 512), true, 512);
@@ -17,8 +25,8 @@ fn begin_write(initiator: &mut Initiator) -> (Command, ReadyToTransfer) {
 fn an_aborted_write_that_waited_for_an_owner_never_lands() {
     let nodes = Nodes::start(MIB);
     let listing = nodes.rig.volumes.by_name("disk").unwrap();
-    for (node, function) in (0..2).flat_map(|node| [1, 2, 4, 5, 6].map(|function| (node, function))) {
-        let (mut initiator, volume) = (nodes.session(node, "a", ""), listing.volume());
+    for function in ABORTS {
+        let (mut initiator, volume) = (nodes.session(0, "a", ""), listing.volume());
         assert_eq!(initiator.write(0, &[1; 512]), GOOD);
         listing.set_volume(None);
         let command = initiator.command(&on_range(WRITE, 0, 512), true, 512);
@@ -31,6 +39,22 @@ fn an_aborted_write_that_waited_for_an_owner_never_lands() {
         let is_reset = function >= TaskRequest::LOGICAL_UNIT_RESET;
         assert_eq!(initiator.ask(TEST_UNIT_READY, 0), if is_reset { fails(Sense::RESET) } else { GOOD });
         assert_eq!(initiator.read(0, 512), Ok(vec![1; 512]));
+    }
+}
+
+#[test]
+fn an_aborted_write_that_was_held_up_between_nodes_never_lands() {
+    let nodes = Nodes::start(MIB);
+    for function in ABORTS {
+        // It reads through a session that is older than the abort, since a new one would fence the write too.
+        let [mut witness, mut initiator] = [0, 1].map(|node| nodes.session(node, "a", ""));
+        assert_eq!([witness.write(0, &[1; 512]), initiator.write(0, &[1; 512])], [GOOD, GOOD]);
+        let (trapped, command) = (nodes.trap(), initiator.command(&on_range(WRITE, 0, 512), true, 512));
+        initiator.send(command, &[2; 512]);
+        let write = trapped.recv().unwrap();
+        assert_eq!(initiator.manage(function, &command), TaskResponse::COMPLETE);
+        nodes.deliver(write);
+        assert_eq!(witness.read(0, 512), Ok(vec![1; 512]));
     }
 }
 

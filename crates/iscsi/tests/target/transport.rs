@@ -4,9 +4,9 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use weft_iscsi::wire::*;
-use weft_iscsi::{PINGS_MAX, SEGMENT_BYTES_MAX, TRANSFER_BYTES_MAX, WINDOW};
+use weft_iscsi::{PINGS_MAX, SEGMENT_BYTES_MAX, Sense, TRANSFER_BYTES_MAX, WINDOW};
 
-use crate::initiator::{GOOD, READ, TEST_UNIT_READY, WRITE, on_range};
+use crate::initiator::{GOOD, READ, TEST_UNIT_READY, WRITE, fails, on_range};
 use crate::nodes::Nodes;
 use crate::{MIB, noise};
 
@@ -84,13 +84,9 @@ fn further_header_segments_are_covered_by_the_digest_and_passed_over() {
 #[test]
 fn data_that_breaks_the_rules_ends_the_session_and_writes_nothing() {
     let nodes = Nodes::start(MIB);
-    let flaws: [(fn(&mut DataOut), usize); 5] = [
-        (|it| it.data_sn = 1, 1024),
-        (|it| it.offset = 512, 512),
-        (|it| it.transfer_tag = NO_TAG, 1024),
-        (|_| (), 512),
-        (|_| (), 1536),
-    ];
+    type Spoiler = fn(&mut DataOut);
+    let flaws: [(Spoiler, usize); 4] =
+        [(|it| it.offset = 512, 512), (|it| it.transfer_tag = NO_TAG, 1024), (|_| (), 512), (|_| (), 1536)];
     for (spoil, bytes) in flaws {
         let mut initiator = nodes.session(0, "a", "");
         let command = initiator.command(&on_range(WRITE, 0, 1024), true, 1024);
@@ -111,6 +107,17 @@ fn data_that_breaks_the_rules_ends_the_session_and_writes_nothing() {
         assert_eq!((initiator.rejection(), initiator.receive()), (Reject::PROTOCOL_ERROR, None));
     }
     assert_eq!(nodes.session(0, "a", "").read(0, 2048), Ok(vec![0; 2048]));
+}
+
+#[test]
+fn a_gap_in_the_data_fails_only_its_command() {
+    let nodes = Nodes::start(MIB);
+    let mut initiator = nodes.session(0, "a", "InitialR2T=No");
+    let command = initiator.command(&on_range(WRITE, 0, 1024), true, 1024);
+    initiator.send(Command { is_final: false, ..command }, &[]);
+    let last = DataOut { is_final: true, task_tag: command.task_tag, transfer_tag: NO_TAG, ..DataOut::default() };
+    initiator.send(DataOut { data_sn: 1, offset: 512, ..last }, &[7; 512]);
+    assert_eq!([initiator.finish(&[]), initiator.read(0, 1024)], [fails(Sense::DATA_LOST), Ok(vec![0; 1024])]);
 }
 
 #[test]
