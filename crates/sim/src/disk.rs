@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::SimWorld;
 use crate::medium::{Medium, SharedContents};
+use crate::pipe::Pipe;
 
 /// Of the files that the fabric keeps to use again.
 const RECYCLED_SUFFIX: &str = ".free";
@@ -38,6 +39,8 @@ pub struct Faults {
     pub is_hung: bool,
     /// Each step takes up to this much longer.
     pub slowness_micros: Option<u64>,
+    /// Of reads and writes together.
+    pub bytes_per_second: Option<u32>,
     /// One in so many of these operations fails.
     pub errors: Vec<(Operation, u64)>,
     /// Reports success for this kind of flush without doing it, as if the engine had left it out.
@@ -53,6 +56,7 @@ pub(crate) struct State {
     pub recycled_files: u64,
     /// Operations that could alter what is stored.
     pub changes: u64,
+    pipe: Pipe,
 }
 
 /// A clone is the same disk.
@@ -104,6 +108,12 @@ impl SimDisk {
         let faults = &self.state().faults;
         let fails = faults.errors.iter().any(|&(faulty, count)| faulty == operation && self.world.one_in(count));
         if faults.is_dead || fails { Err(io::Error::other("simulated I/O error")) } else { Ok(()) }
+    }
+
+    async fn transfer(&self, bytes: usize) {
+        let Some(rate) = self.state().faults.bytes_per_second else { return };
+        let passed = self.state().pipe.pass(&self.world, bytes, rate);
+        passed.await;
     }
 
     /// Runs `work` after one step and answers after another, so that a crash can come between effect and answer.
@@ -221,13 +231,17 @@ impl File for SimFile {
     fn read(&self, offset: u64, bytes: usize) -> Io<'_, Bytes> {
         assert!(offset.is_multiple_of(SECTOR_BYTES as u64) && bytes.is_multiple_of(SECTOR_BYTES) && bytes > 0);
         let contents = self.contents.clone();
-        self.disk.perform(Operation::Read, (offset, bytes), move |_| Ok(contents.lock().read(offset, bytes)))
+        Box::pin(async move {
+            self.disk.transfer(bytes).await;
+            self.disk.perform(Operation::Read, (offset, bytes), move |_| Ok(contents.lock().read(offset, bytes))).await
+        })
     }
 
     fn write(&self, offset: u64, parts: Vec<Bytes>, flush: Flush) -> Io<'_, ()> {
         assert!(offset.is_multiple_of(SECTOR_BYTES as u64) && parts.iter().all(|part| is_aligned(part)));
         let (disk, contents) = (self.disk.clone(), self.contents.clone());
         self.disk.world.detach(async move {
+            disk.transfer(parts.iter().map(Bytes::len).sum()).await;
             let mut sectors = Vec::new();
             for part in &parts {
                 sectors.extend(part.chunks(SECTOR_BYTES).map(|sector| part.slice_ref(sector)));

@@ -12,6 +12,7 @@ mod machine;
 mod medium;
 mod model;
 mod network;
+mod pipe;
 mod process;
 mod scenario;
 mod tally;

@@ -22,7 +22,7 @@ struct Arguments {
     /// The first seed
     #[arg(long, default_value_t = 0)]
     from: u64,
-    /// What to try; may be repeated [default: all but those of scale]
+    /// What to try; may be repeated [default: all but fairness and those of scale]
     #[arg(long, ignore_case = true)]
     scenario: Vec<Scenario>,
     /// Seeds to run at once [default: one per core]
@@ -58,7 +58,7 @@ fn main() -> ExitCode {
     let usual = Scenario::value_variants()
         .iter()
         .copied()
-        .filter(|&scenario| !matches!(scenario, Scenario::Scale | Scenario::SmallScale));
+        .filter(|&scenario| !matches!(scenario, Scenario::Fairness | Scenario::Scale | Scenario::SmallScale));
     for scenario in if scenario.is_empty() { usual.collect() } else { scenario } {
         let name = scenario.to_possible_value().expect("every scenario has a name").get_name().to_owned();
         let (started, taken, totals) = (Instant::now(), AtomicU64::new(0), Mutex::new((0, Tally::default())));

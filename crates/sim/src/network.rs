@@ -13,6 +13,7 @@ use weft_fabric::request::{Fault, Operation, Reply, Request};
 use weft_runtime::{LocalBoxFuture, World};
 use weft_transport::{Error, Handler, Lane, Message, Network, Service};
 
+use crate::pipe::Pipe;
 use crate::process::Process;
 use crate::{Sabotage, SimWorld};
 
@@ -31,6 +32,8 @@ pub(crate) struct Faults {
     pub silent: BTreeSet<SocketAddr>,
     /// One in so many messages is lost, and as many are held up.
     pub mishaps: Option<u64>,
+    /// Of each connection, each way.
+    pub bytes_per_second: Option<u32>,
 }
 
 #[derive(Default)]
@@ -40,6 +43,7 @@ pub(crate) struct State {
     /// Requests that began to run after their callers had given up.
     pub late_requests: u64,
     handlers: BTreeMap<(SocketAddr, Service), Listener>,
+    pipes: BTreeMap<(SocketAddr, SocketAddr, Lane), Pipe>,
     /// Of the replies to reads that repair and scrub have made, by sender and receiver.
     pub copied_bytes: BTreeMap<(SocketAddr, SocketAddr), u64>,
 }
@@ -79,8 +83,13 @@ impl SimNetwork {
         self.state().faults.mishaps.is_some_and(|count| self.world.one_in(count))
     }
 
-    async fn carry(&self, from: SocketAddr, to: SocketAddr, message: Message) -> Result<Message, Error> {
-        let world = &self.world;
+    async fn carry(&self, from: SocketAddr, to: SocketAddr, lane: Lane, message: Message) -> Result<Message, Error> {
+        let (world, rate) = (&self.world, self.state().faults.bytes_per_second);
+        if let Some(rate) = rate {
+            let bytes = message.body.iter().map(Bytes::len).sum();
+            let passed = self.state().pipes.entry((from, to, lane)).or_default().pass(world, bytes, rate);
+            passed.await;
+        }
         world.step((from, to, &message.head)).await;
         if self.has_mishap() {
             world.sleep(Duration::from_millis(world.scaled(1..DELAY_MILLIS_MAX))).await;
@@ -119,7 +128,7 @@ impl Network for Socket {
                 if is_answered_early {
                     network.world.sleep(Duration::from_millis(20)).await;
                 }
-                let request = network.carry(from, to, request).await?;
+                let request = network.carry(from, to, lane, request).await?;
                 network.state().late_requests += u64::from(sender.is_closed());
                 let reply = network.serve(to, service, request).await?;
                 if lane == Lane::Background {
@@ -127,7 +136,7 @@ impl Network for Socket {
                     *network.state().copied_bytes.entry((to, from)).or_default() += bytes as u64;
                 }
                 let is_unfenced = sabotage == Some(Sabotage::IgnoredFences) && is_refusal(&reply);
-                network.carry(to, from, if is_unfenced { success() } else { reply }).await
+                network.carry(to, from, lane, if is_unfenced { success() } else { reply }).await
             };
             let reply = exchange.await;
             let _ = sender.send(reply);

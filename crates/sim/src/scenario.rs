@@ -33,6 +33,12 @@ pub enum Scenario {
     Failover,
     /// The same while disks fail too, nodes are wiped and an administrator works; then the cluster heals
     Cluster,
+    /// All that with a volume, whose hosts give up on requests and turn to other nodes: no write lands late
+    Volumes,
+    /// A volume and the data that it reads follow its client, and stay where they must
+    Locality,
+    /// A flood on one volume leaves a neighbour its latency, or its half of the disks
+    Fairness,
     /// Data, owners and repair spread evenly over 64 nodes
     Scale,
     /// The same over 16
@@ -50,6 +56,8 @@ pub enum Sabotage {
     ShortLeases,
     /// The network answers an append before it has delivered it.
     EarlyAnswers,
+    /// A node takes every connection of a volume's hosts for open.
+    UnheardCloses,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -78,6 +86,13 @@ impl Scenario {
             Self::Deletion => alone(deletion),
             Self::Failover => cluster::endure(&world, cluster::OUTAGES, sabotage),
             Self::Cluster => cluster::endure(&world, &[cluster::OUTAGES, cluster::OTHER_EVENTS].concat(), sabotage),
+            Self::Volumes => {
+                use cluster::{OTHER_EVENTS, OUTAGES, VOLUME_EVENTS};
+                let events = [OUTAGES, OUTAGES, OTHER_EVENTS, VOLUME_EVENTS, VOLUME_EVENTS].concat();
+                cluster::endure(&world, &events, sabotage)
+            }
+            Self::Locality => cluster::locality(&world),
+            Self::Fairness => cluster::fairness(&world),
             Self::Scale => cluster::scale(&world, 64),
             Self::SmallScale => cluster::scale(&world, 16),
         };

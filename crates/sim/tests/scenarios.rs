@@ -129,8 +129,24 @@ fn a_cluster_heals_from_every_fault_while_it_is_administered() {
 }
 
 #[test]
+fn a_volume_outlives_every_fault_and_no_write_lands_late() {
+    let events = ["volume requests given up", "held-up writes that were refused", "volumes grown", "changes of owner"];
+    assert_passes(Scenario::Volumes, 0..40, &events);
+}
+
+#[test]
 fn data_owners_and_repair_spread_evenly() {
     assert_passes(Scenario::SmallScale, [0], &[]);
+}
+
+#[test]
+fn a_volume_and_its_data_follow_the_client() {
+    assert_passes(Scenario::Locality, 0..4, &["handovers with a short pause", "extents that one pass left on other nodes"]);
+}
+
+#[test]
+fn a_flood_does_not_starve_a_neighbour() {
+    assert_passes(Scenario::Fairness, [0], &[]);
 }
 
 #[test]
@@ -163,28 +179,32 @@ fn a_seed_decides_every_step() {
 }
 
 /// Some seed must fail for this reason, and pass without the sabotage.
-fn assert_noticed(sabotage: Sabotage, reason: &str) {
-    let fails = |&seed: &u64| {
-        Scenario::Failover.run(seed, Some(sabotage)).is_err_and(|error| format!("{error:#}").contains(reason))
-    };
+fn assert_noticed(scenario: Scenario, sabotage: Sabotage, reason: &str) {
+    let fails =
+        |&seed: &u64| scenario.run(seed, Some(sabotage)).is_err_and(|error| format!("{error:#}").contains(reason));
     let seed = (0..300).find(fails).unwrap_or_else(|| panic!("no seed fails with {reason:?}"));
-    assert_passes(Scenario::Failover, [seed], &[]);
+    assert_passes(scenario, [seed], &[]);
 }
 
 #[test]
 fn an_owner_that_ignores_fences_is_noticed() {
-    assert_noticed(Sabotage::IgnoredFences, "not linearizable");
+    assert_noticed(Scenario::Failover, Sabotage::IgnoredFences, "not linearizable");
 }
 
 #[test]
 fn an_owner_that_outlives_its_lease_is_noticed() {
-    assert_noticed(Sabotage::ShortLeases, "not linearizable");
+    assert_noticed(Scenario::Failover, Sabotage::ShortLeases, "not linearizable");
 }
 
 #[test]
 fn an_answer_before_every_replica_has_the_append_is_noticed() {
-    assert_noticed(Sabotage::EarlyAnswers, "not linearizable");
-    assert_noticed(Sabotage::EarlyAnswers, "fits no allowed state");
+    assert_noticed(Scenario::Failover, Sabotage::EarlyAnswers, "not linearizable");
+    assert_noticed(Scenario::Failover, Sabotage::EarlyAnswers, "fits no allowed state");
+}
+
+#[test]
+fn a_write_that_outlives_its_connection_is_noticed() {
+    assert_noticed(Scenario::Volumes, Sabotage::UnheardCloses, "a volume differs");
 }
 
 #[test]

@@ -1,17 +1,21 @@
 //! Several nodes, wired as `weft serve` wires them, on one network and one coordinator.
 //!
-//! `story` strikes them with `events` and `drills`, while `users` work and `history` notes what they were told. Then `recovery` ends
+//! `story` strikes them with `events` and `drills`, while `users` and `hosts` work and `history` notes what they were told. Then `recovery` ends
 //! every fault, and `judges` says what must hold.
 
 mod drills;
 mod events;
+mod fairness;
 mod fronts;
 mod history;
+mod hosts;
 mod judges;
+mod locality;
 mod recovery;
 mod scale;
 mod server;
 mod story;
+mod tenants;
 mod users;
 
 use std::cell::{Cell, RefCell};
@@ -27,7 +31,9 @@ use weft_fs::Fs;
 use weft_runtime::World;
 use weft_shard::Config;
 
-pub(crate) use self::events::{OTHER_EVENTS, OUTAGES};
+pub(crate) use self::events::{OTHER_EVENTS, OUTAGES, VOLUME_EVENTS};
+pub(crate) use self::fairness::fairness;
+pub(crate) use self::locality::locality;
 pub(crate) use self::scale::scale;
 use self::server::{Node, Run, Server};
 pub(crate) use self::story::endure;

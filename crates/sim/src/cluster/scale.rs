@@ -71,7 +71,7 @@ pub(crate) fn scale(world: &SimWorld, nodes: usize) -> Result<Tally> {
 }
 
 impl Cluster {
-    async fn grow(self: &Rc<Self>, nodes: usize) -> Result<()> {
+    pub(super) async fn grow(self: &Rc<Self>, nodes: usize) -> Result<()> {
         (0..nodes).for_each(|_| drop(self.add_server(1)));
         self.eventually("every node has joined", async || self.is_whole().await).await
     }

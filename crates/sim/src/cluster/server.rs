@@ -12,6 +12,7 @@ use weft_fs::Fs;
 use weft_node::Catalogue;
 use weft_runtime::World;
 use weft_shard::Engine;
+use weft_volume::Volume;
 
 use super::Cluster;
 use crate::disk::SimDisk;
@@ -52,6 +53,12 @@ impl Run {
     pub fn share(&self, name: &str) -> Option<Arc<Fs>> {
         let shares = self.node.get()?.catalogue.shares.list();
         shares.iter().find(|share| share.name == name).map(|share| share.fs.clone())
+    }
+}
+
+impl Node {
+    pub fn open_volumes(&self) -> Vec<Arc<Volume>> {
+        self.catalogue.volumes.list().iter().filter_map(|listing| listing.volume()).collect()
     }
 }
 
@@ -98,10 +105,11 @@ impl Cluster {
 
     async fn boot(&self, server: &Server, run: &Run) -> Result<()> {
         let (world, coordinator) = (Arc::new(run.world.clone()), Arc::new(server.coordinator.clone()));
+        let network = self.network.bind(server.address, run.process.clone());
         let peering = Peering {
             node: server.id.get(),
             address: server.address,
-            network: self.network.bind(server.address, run.process.clone()),
+            network: network.clone(),
             leases: coordinator.clone(),
         };
         let options = Options {
@@ -116,6 +124,7 @@ impl Cluster {
         world.spawn(Box::pin(Fabric::keep_alive(Arc::downgrade(&fabric), async || ())));
         let engine = Engine::start(world.clone(), fabric.clone(), self.layout.config.clone());
         let catalogue = Catalogue::open(world, fabric.clone(), engine, RETRIES_BYTES, OPENINGS_MAX).await?;
+        catalogue.join(network);
         run.node.get_or_init(|| Node { fabric, catalogue });
         Ok(())
     }
