@@ -51,8 +51,13 @@ a_volume_of_4_tib_is_discarded_and_formatted_in_seconds_and_little_space() {
     on a nbd-client -d /dev/nbd1
 }
 
-ext4_goes_on_while_a_replica_is_frozen() { verifies_across freeze_of third; }
-ext4_goes_on_when_the_owner_is_lost() { verifies_across loss_of second; }
+others_fail() {
+    freeze_of third
+    eventually is_healthy
+    loss_of second
+}
+
+ext4_goes_on_while_a_replica_is_frozen_and_when_the_owner_is_lost() { verifies_across others_fail; }
 
 mount_through_the_floating_address() {
     on a ext4_is_sound /dev/nbd0
@@ -61,26 +66,25 @@ mount_through_the_floating_address() {
     on a mount_ext4 /dev/nbd2
 }
 
-# across_the_holders DISRUPTION: of the node that has both the client's connection and the volume.
-across_the_holders() {
-    local node
-    eventually is_healthy
-    node=$(holder)
-    "$WEFT" volume move disk "$node"
-    verifies_across "$1" "$node"
+# Each time it has both the client's connection and the volume.
+its_node_fails() {
+    local disruption node
+    for disruption in restart_of loss_of; do
+        eventually is_healthy
+        node=$(holder)
+        "$WEFT" volume move disk "$node"
+        "$disruption" "$node"
+    done
 }
 
-ext4_goes_on_when_its_node_restarts() { across_the_holders restart_of; }
-ext4_goes_on_when_its_node_is_lost() { across_the_holders loss_of; }
+ext4_goes_on_when_its_node_restarts_and_when_it_is_lost() { verifies_across its_node_fails; }
 ext4_has_come_to_no_harm() { ext4_is_sound /dev/nbd2; }
 
 prepare mount_the_volume
 check two_clients_see_each_others_data_through_two_nodes
 check a_volume_of_4_tib_is_discarded_and_formatted_in_seconds_and_little_space
-check ext4_goes_on_while_a_replica_is_frozen
-check ext4_goes_on_when_the_owner_is_lost
+check ext4_goes_on_while_a_replica_is_frozen_and_when_the_owner_is_lost
 prepare mount_through_the_floating_address
-check ext4_goes_on_when_its_node_restarts
-check ext4_goes_on_when_its_node_is_lost
+check ext4_goes_on_when_its_node_restarts_and_when_it_is_lost
 check_on a ext4_has_come_to_no_harm
 cat "$work/figures"

@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use weft_nfs::wire::nfs3::{Stability, Write};
 use weft_nfs::wire::rpc::{Call, Credentials, User};
-use weft_nfs::wire::{Decoder, Encoder, Frame, Framer, Handle, Records,  portmap};
+use weft_nfs::wire::{Decoder, Encoder, Frame, Framer, Handle, Records, portmap};
 
 fn noise(random: &mut StdRng, bytes: usize) -> Vec<u8> {
     random.random_iter().take(bytes).collect()

@@ -4,7 +4,9 @@ use std::fmt::Debug;
 
 use bytes::{Buf, BufMut, Bytes};
 use weft_nfs::wire::rpc::{self, Procedure};
-use weft_nfs::wire::{Decoder, Encoder, Frame, Framer, MARKER_BYTES, Records, Xdr, mount, nfs3, nfs4, nlm, nsm, portmap};
+use weft_nfs::wire::{
+    Decoder, Encoder, Frame, Framer, MARKER_BYTES, Records, Xdr, mount, nfs3, nfs4, nlm, nsm, portmap,
+};
 
 /// Says whether the bytes decode.
 pub type Check = fn(&Bytes) -> bool;
