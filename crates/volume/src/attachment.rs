@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{OnceCell, SetOnce};
 use weft_runtime::within;
 
-use crate::call::{Call, Fence, Front, Grant, Operation, Reply, Setback, Ticket};
+use crate::call::{Call, Doubt, Fence, Front, Grant, Operation, Reply, Setback, Ticket};
+use crate::forward::Place;
 use crate::limits::{CLIENT_PATIENCE, RETRY_PAUSE_MAX, RETRY_PAUSE_MIN, TICKET_RENEWAL};
 use crate::reservation::Nexus;
 use crate::{Ending, Error, Listing, Volumes};
@@ -59,25 +60,29 @@ pub struct Attachment {
     ending: SetOnce<Ending>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Default)]
 struct Standing {
     front: Front,
     ticket: Ticket,
     /// The writers' turn in which its last change passed.
     turn: Option<u64>,
+    /// The client may have gone on elsewhere unheard, so changes that arrive before this carry a [`Doubt`].
+    doubted_until: Duration,
 }
 
-/// How long a request has been without an owner.
+/// What a request keeps between its attempts.
 #[derive(Default)]
 struct Wait {
+    /// When it arrived, if it is a change.
     since: Option<Duration>,
     pause: Duration,
+    place: Option<Place>,
 }
 
 impl Volumes {
     /// It needs no owner: the first request waits for one. A refusal is logged here.
     pub fn attach(self: &Arc<Self>, listing: Arc<Listing>, client: Client) -> Result<Arc<Attachment>, Ending> {
-        let standing = Standing { front: self.front(), ticket: Ticket::default(), turn: None }.into();
+        let standing = Standing { front: self.front(), ..Standing::default() }.into();
         let (volumes, greeted, ending) = (self.clone(), OnceCell::new(), SetOnce::new());
         let attachment = Arc::new(Attachment { volumes, listing, client, greeted, standing, ending });
         attachment.listing.enrol(&attachment).map_err(|ending| attachment.end(ending))?;
@@ -101,8 +106,16 @@ impl Attachment {
 
     /// Waits until each change whose request was dropped has either happened or never will.
     pub async fn settle(&self) -> Result<(), Error> {
-        self.renew(Fence::All, &mut Wait::default()).await?;
+        self.renew(Fence::All).await?;
         self.perform(Operation::Flush, Bytes::new()).await.map(drop)
+    }
+
+    /// For a protocol that has left its connection unread for `time`, and is about to read on. The client may have given
+    /// up on what waits there.
+    pub fn note_unread(&self, time: Duration) {
+        if time > CLIENT_PATIENCE {
+            self.standing.lock().doubted_until = self.volumes.world.monotonic() + CLIENT_PATIENCE;
+        }
     }
 
     /// Gives the first reason, if there was one already.
@@ -116,16 +129,16 @@ impl Attachment {
     }
 
     pub(crate) async fn perform(&self, operation: Operation, data: Bytes) -> Result<Reply, Error> {
-        let mut wait = Wait::default();
+        let since = operation.is_change().then(|| self.volumes.world.monotonic());
+        let mut wait = Wait { since, ..Wait::default() };
         if !self.greeted.initialized() {
             // The ticket is left: only a change needs one, and finds out then whether the client still waits.
-            let greeting = async { self.renew(Fence::All, &mut wait).await.map(drop) };
+            let greeting = async { self.renew(Fence::All).await.map(drop) };
             Box::pin(self.greeted.get_or_try_init(|| greeting)).await?;
         }
         let mut call = self.call(operation);
         loop {
-            self.ensure_attached()?;
-            match self.attempt(&call, &data).await {
+            match self.attempt(&mut call, &data, &mut wait).await {
                 Ok(reply) => {
                     if let Reply::Changed(grant) | Reply::Reserved(grant, _) = reply {
                         self.note_passage(grant);
@@ -138,25 +151,49 @@ impl Attachment {
     }
 
     fn call(&self, operation: Operation) -> Call {
-        let Standing { front, ticket, .. } = *self.standing.lock();
-        Call { front, nexus: self.client.nexus.clone(), ticket, is_paid: false, operation }
+        let (front, ticket, doubt) = Default::default();
+        Call { front, nexus: self.client.nexus.clone(), ticket, doubt, is_paid: false, operation }
     }
 
-    fn ensure_attached(&self) -> Result<(), Error> {
-        self.ending.get().map_or(Ok(()), |ending| Err(Error::Ended(ending.clone())))
-    }
-
-    async fn attempt(&self, call: &Call, data: &Bytes) -> Result<Reply, Setback> {
-        match self.listing.volume() {
-            Some(volume) => volume.perform(call, data).await,
-            None => Box::pin(self.volumes.forward(self.listing.id, call, data)).await,
+    async fn attempt(&self, call: &mut Call, data: &Bytes, wait: &mut Wait) -> Result<Reply, Setback> {
+        if let Some(volume) = self.listing.volume() {
+            self.stamp(call, wait)?;
+            return volume.perform(call, data).await;
         }
+        Box::pin(async {
+            if wait.place.is_none() {
+                wait.place = Some(self.volumes.queue(self.listing.id, &call.operation, data.len()).await?);
+            }
+            self.stamp(call, wait)?;
+            self.volumes.forward(self.listing.id, call, data).await
+        })
+        .await
+    }
+
+    /// The last step before a call leaves.
+    fn stamp(&self, call: &mut Call, wait: &Wait) -> Result<(), Error> {
+        if let Some(ending) = self.ending.get() {
+            return Err(Error::Ended(ending.clone()));
+        }
+        let standing = &mut *self.standing.lock();
+        (call.front, call.ticket) = (standing.front, standing.ticket);
+        // On a network, word that the client has closed its connection may be lost, or wait behind unread data.
+        if let Some(since) = wait.since.filter(|_| self.client.address.is_some()) {
+            let now = self.volumes.world.monotonic();
+            if now.saturating_sub(since) > CLIENT_PATIENCE {
+                standing.doubted_until = now + CLIENT_PATIENCE;
+            }
+            if since < standing.doubted_until {
+                call.doubt.get_or_insert(Doubt { turn: standing.turn });
+            }
+        }
+        Ok(())
     }
 
     /// A busy attachment takes its tickets from the answers to its changes, so that none of them meets an old one.
-    fn note_passage(&self, Grant { ticket, writer }: Grant) {
+    fn note_passage(&self, Grant { ticket, turn }: Grant) {
         let mut standing = self.standing.lock();
-        standing.turn = standing.turn.max(Some(writer.turn));
+        standing.turn = standing.turn.max(turn);
         let due = Ticket { issued: standing.ticket.issued + TICKET_RENEWAL, ..standing.ticket };
         if ticket > due && (self.client.is_connected)() {
             standing.ticket = ticket;
@@ -165,56 +202,60 @@ impl Attachment {
 
     /// Makes the call ready for another attempt.
     async fn recover(&self, setback: Setback, call: &mut Call, wait: &mut Wait) -> Result<(), Error> {
+        // At the back of the queue a new ticket would grow old again.
+        wait.place.take_if(|_| !matches!(setback, Setback::Expired(_)));
+        call.is_paid = true;
         match setback {
+            Setback::Failed(Error::Ended(ending)) => return Err(Error::Ended(self.end(ending))),
             Setback::Failed(error) => return Err(error),
-            Setback::Expired(grant) => self.adopt(grant, wait)?,
-            Setback::Paced(time) => self.volumes.world.sleep(time).await,
-            Setback::Away => {
+            Setback::Expired(ticket) => self.adopt(ticket)?,
+            Setback::Paced(time) => call.is_paid = self.await_turn(time, wait).await,
+            Setback::Away if call.operation.is_change() => {
                 self.pause(wait).await;
-                if call.operation.is_change() {
-                    let grant = self.renew(Fence::Round(call.ticket.round), wait).await?;
-                    self.adopt(grant, wait)?;
-                }
+                self.adopt(self.renew(Fence::Round(call.ticket.round)).await?)?;
             }
+            Setback::Away | Setback::Unleased => self.pause(wait).await,
         }
-        let Standing { front, ticket, .. } = *self.standing.lock();
-        (call.front, call.ticket, call.is_paid) = (front, ticket, true);
+        let (front, mut standing) = (self.volumes.front(), self.standing.lock());
+        if std::mem::replace(&mut standing.front, front) != front {
+            standing.doubted_until = self.volumes.world.monotonic() + CLIENT_PATIENCE;
+        }
         Ok(())
     }
 
-    async fn pause(&self, wait: &mut Wait) {
-        let world = &*self.volumes.world;
-        wait.since.get_or_insert_with(|| world.monotonic());
-        wait.pause = (wait.pause + wait.pause / 4).clamp(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX);
-        within(world, wait.pause, self.listing.moved.notified()).await;
+    /// False if the limits have changed meanwhile. A limit is no sign of trouble, so the time does not count as a wait.
+    async fn await_turn(&self, time: Duration, wait: &mut Wait) -> bool {
+        let (world, mut descriptions) = (&*self.volumes.world, self.listing.watch());
+        let (limits, started) = (self.listing.description().settings.limits(), world.monotonic());
+        let has_changed =
+            within(world, time, descriptions.wait_for(|it| it.settings.limits() != limits)).await.is_some();
+        wait.since = wait.since.map(|since| since + time.min(world.monotonic() - started));
+        !has_changed
     }
 
-    async fn renew(&self, fence: Fence, wait: &mut Wait) -> Result<Grant, Error> {
+    async fn pause(&self, wait: &mut Wait) {
+        wait.pause = (wait.pause + wait.pause / 4).clamp(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX);
+        within(&*self.volumes.world, wait.pause, self.listing.moved.notified()).await;
+    }
+
+    async fn renew(&self, fence: Fence) -> Result<Ticket, Error> {
+        let (mut call, mut wait) = (self.call(Operation::Renew(fence)), Wait::default());
         loop {
-            self.ensure_attached()?;
-            match self.attempt(&self.call(Operation::Renew(fence)), &Bytes::new()).await {
-                Ok(Reply::Granted(grant)) => return Ok(grant),
-                _ => self.pause(wait).await,
+            match self.attempt(&mut call, &Bytes::new(), &mut wait).await {
+                Ok(Reply::Granted(ticket)) => return Ok(ticket),
+                Err(Setback::Failed(error @ Error::Ended(_))) => return Err(error),
+                _ => wait.place = None,
             }
+            self.pause(&mut wait).await;
         }
     }
 
-    /// Takes the ticket, unless the client may have gone on elsewhere.
-    fn adopt(&self, Grant { ticket, writer }: Grant, wait: &Wait) -> Result<(), Error> {
+    fn adopt(&self, ticket: Ticket) -> Result<(), Error> {
         if !(self.client.is_connected)() {
             return Err(Error::Ended(self.end(Ending::Disconnected)));
         }
-        let (front, now) = (self.volumes.front(), self.volumes.world.monotonic());
         let mut standing = self.standing.lock();
-        // Then word that a client on another machine has closed its connection may not have arrived.
-        let was_away = front != standing.front || wait.since.is_some_and(|since| now - since > CLIENT_PATIENCE);
-        let is_remote = self.client.address.is_some_and(|address| !address.to_canonical().is_loopback());
-        let is_overtaken =
-            writer.node.is_some_and(|node| node != front.node) || standing.turn.is_some_and(|turn| turn < writer.turn);
-        if was_away && is_remote && is_overtaken {
-            return Err(Error::Ended(self.end(Ending::Overtaken)));
-        }
-        (standing.front, standing.ticket) = (front, standing.ticket.max(ticket));
+        standing.ticket = standing.ticket.max(ticket);
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ pub struct Call {
     pub front: Front,
     pub nexus: Option<Nexus>,
     pub ticket: Ticket,
+    pub doubt: Option<Doubt>,
     /// It has waited for its turn under the volume's rate limits.
     pub is_paid: bool,
     pub operation: Operation,
@@ -60,6 +61,10 @@ pub enum Operation {
 }
 
 impl Operation {
+    pub fn read_bytes(&self) -> usize {
+        if let Self::Read { bytes, .. } = self { *bytes as usize } else { 0 }
+    }
+
     pub fn is_change(&self) -> bool {
         matches!(self, Self::Write { .. } | Self::Zero { .. } | Self::CompareAndWrite { .. } | Self::Reserve { .. })
     }
@@ -104,12 +109,20 @@ pub struct Writer {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Grant {
     pub ticket: Ticket,
-    pub writer: Writer,
+    /// The writers' turn, if the call has just written.
+    pub turn: Option<u64>,
+}
+
+/// Marks a change whose client may have given it up and gone on through another node. It passes only if no other node
+/// has written since this turn, in which its attachment last did.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Doubt {
+    pub turn: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    Granted(Grant),
+    Granted(Ticket),
     Flushed,
     /// Between nodes the chunks travel beside the reply.
     Data(#[serde(skip)] Chunks),
@@ -125,7 +138,9 @@ pub enum Setback {
     /// For the client.
     Failed(Error),
     /// Nothing was done, since the ticket is no longer valid.
-    Expired(Grant),
+    Expired(Ticket),
+    /// Nothing was done, since the lease that the call names has ended.
+    Unleased,
     /// Nothing was done. Its turn comes after this time.
     Paced(Duration),
     /// No owner has answered. A change may have happened, and may still.

@@ -9,13 +9,13 @@ use smallvec::SmallVec;
 use weft_coordinator::record::Record;
 use weft_shard::Transaction;
 
-use crate::Error;
-use crate::call::{Call, Fence, Grant, Round, Setback, Ticket, Writer};
+use crate::call::{Call, Doubt, Fence, Grant, Round, Setback, Ticket, Writer};
 use crate::layout::Root;
 use crate::limits::TICKET_LIFETIME;
 use crate::nearness::Nearness;
 use crate::pace::Pace;
 use crate::reservation::{Access, Reservations};
+use crate::{Ending, Error};
 
 #[derive(Default)]
 pub struct Gate {
@@ -35,8 +35,8 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn grant(&self, now: Duration) -> Grant {
-        Grant { ticket: Ticket { round: self.round, issued: now }, writer: self.writer }
+    pub fn ticket(&self, now: Duration) -> Ticket {
+        Ticket { round: self.round, issued: now }
     }
 
     pub fn fence(&mut self, fence: Fence) {
@@ -56,11 +56,19 @@ impl Gate {
         Ok(offset..end.ok_or(Error::OutOfRange)?)
     }
 
-    pub fn require_ticket(&self, Ticket { round, issued }: Ticket, now: Duration) -> Result<(), Setback> {
-        match round == self.round && now.saturating_sub(issued) < TICKET_LIFETIME {
-            true => Ok(()),
-            false => Err(Setback::Expired(self.grant(now))),
+    /// Refuses a change that may have been given up. Otherwise gives its attachment a newer ticket.
+    pub fn require_timely(&self, call: &Call, now: Duration) -> Result<Grant, Setback> {
+        let (Ticket { round, issued }, Writer { node, turn }) = (call.ticket, self.writer);
+        if round != self.round || now.saturating_sub(issued) >= TICKET_LIFETIME {
+            return Err(Setback::Expired(self.ticket(now)));
         }
+        let is_overtaken = |doubt: Doubt| {
+            node.is_some_and(|node| node != call.front.node) || doubt.turn.is_some_and(|known| known < turn)
+        };
+        if call.doubt.is_some_and(is_overtaken) {
+            return Err(Error::Ended(Ending::Overtaken).into());
+        }
+        Ok(Grant { ticket: self.ticket(now), turn: None })
     }
 
     /// The last step of a transaction that changes the range: if it succeeds, the change happens.
@@ -72,13 +80,13 @@ impl Gate {
         now: Duration,
     ) -> Result<Grant, Setback> {
         let range = self.permit(call, Access::Write, offset, bytes)?;
-        self.require_ticket(call.ticket, now)?;
+        let grant = self.require_timely(call, now)?;
         if self.writer.node != Some(call.front.node) {
             let writer = Writer { node: Some(call.front.node), turn: self.writer.turn + 1 };
             Root::Writer.store(txn, &writer.encode())?;
             self.writer = writer;
         }
         self.compared.retain(|(_, compared)| compared.end <= range.start || range.end <= compared.start);
-        Ok(self.grant(now))
+        Ok(Grant { turn: Some(self.writer.turn), ..grant })
     }
 }

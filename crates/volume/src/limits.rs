@@ -23,13 +23,19 @@ pub const ATTACHMENTS_MAX: usize = 256;
 pub const TICKET_LIFETIME: Duration = Duration::from_secs(1);
 /// Leaves a change most of that lifetime for its way.
 pub const TICKET_RENEWAL: Duration = Duration::from_millis(100);
-/// A takeover is over sooner, so a client that has waited this long may have gone to another node.
+/// A takeover is over sooner, so a client that has waited this long may have gone to another node. The doubt
+/// lasts as long again, in which an answer to a closed connection brings a reset.
 pub const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
 /// Between attempts to reach an owner. It starts short for a handover, and grows for a takeover.
 pub const RETRY_PAUSE_MIN: Duration = Duration::from_millis(2);
 pub const RETRY_PAUSE_MAX: Duration = Duration::from_millis(50);
 /// A forwarded call looks this often whether its owner still is one.
 pub const OWNER_POLL: Duration = Duration::from_millis(50);
+/// Of changes on their way to one owner: a link of 1 Gbit/s carries them in an eighth of a ticket's life. An owner also
+/// reads no more than this at once for other nodes.
+pub const FORWARDED_BYTES_MAX: usize = 16 << 20;
+/// What a change counts for at least, so that they all fit the transport's window.
+pub const FORWARDED_BYTES_MIN: usize = 32 << 10;
 /// What a limited volume may catch up on after a rest, or after a timer that woke late.
 pub const BURST: Duration = Duration::from_millis(50);
 /// The share of reads that were local is of this many spells, and the one under way.

@@ -102,7 +102,9 @@ impl Listing {
 
     pub(crate) fn delete(&self) {
         let attachments = self.attachments.lock().take();
-        attachments.iter().flatten().filter_map(Weak::upgrade).for_each(|it| drop(it.end(Ending::Deleted)));
+        for attachment in attachments.iter().flatten().filter_map(Weak::upgrade) {
+            attachment.end(Ending::Deleted);
+        }
         self.set_volume(None);
     }
 

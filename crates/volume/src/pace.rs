@@ -20,8 +20,7 @@ struct Meter {
 
 impl Pace {
     pub fn follow(&mut self, settings: &Settings) {
-        let limits = [settings.operations_per_second, settings.bytes_per_second];
-        for (meter, per_second) in [&mut self.operations, &mut self.bytes].into_iter().zip(limits) {
+        for (meter, per_second) in [&mut self.operations, &mut self.bytes].into_iter().zip(settings.limits()) {
             if meter.per_second != per_second {
                 *meter = Meter { per_second, free_from: Duration::ZERO };
             }

@@ -101,9 +101,7 @@ impl Volume {
         let (bytes, key, world) = (data.len() / 2, layout::result(call.front.node, once), self.shard.world());
         let prepared = Prepared::new(layout::data(offset), data.slice(bytes..2 * bytes));
         if self.shard.read_latest(|view| once.result::<()>(view, key)).await?.is_some() {
-            let gate = self.gate.lock();
-            gate.require_ticket(call.ticket, world.monotonic())?;
-            return Ok(Reply::Changed(gate.grant(world.monotonic())));
+            return self.gate.lock().require_timely(call, world.monotonic()).map(Reply::Changed);
         }
         loop {
             let comparison = match self.begin_comparison(call, offset, bytes as u64) {
@@ -118,7 +116,7 @@ impl Volume {
             let write = |txn: &mut Transaction| {
                 let mut gate = self.gate.lock();
                 if !gate.compared.iter().any(|(number, _)| *number == comparison.number) {
-                    return gate.require_ticket(call.ticket, world.monotonic()).map(|()| None);
+                    return gate.require_timely(call, world.monotonic()).map(|_| None);
                 }
                 txn.write(&prepared)?;
                 once.remember(txn, key, &())?;

@@ -42,6 +42,10 @@ impl fmt::Debug for Chap {
 }
 
 impl Settings {
+    pub(crate) fn limits(&self) -> [Option<NonZeroU64>; 2] {
+        [self.operations_per_second, self.bytes_per_second]
+    }
+
     pub fn allows(&self, address: IpAddr) -> bool {
         self.allow.iter().any(|network| network.contains(&address.to_canonical()))
     }

@@ -124,7 +124,7 @@ impl Volume {
                 let renew = |_: &mut View| {
                     let mut gate = self.gate.lock();
                     gate.fence(fence);
-                    Ok(Reply::Granted(gate.grant(self.shard.world().monotonic())))
+                    Ok(Reply::Granted(gate.ticket(self.shard.world().monotonic())))
                 };
                 Box::pin(self.shard.read(renew)).await
             }
@@ -170,9 +170,9 @@ impl Volume {
         let reserve = |txn: &mut Transaction| {
             let (earlier, now) = (once.result(txn, key)?, self.shard.world().monotonic());
             let mut gate = self.gate.lock();
-            gate.require_ticket(call.ticket, now)?;
+            let grant = gate.require_timely(call, now)?;
             if let Some(outcome) = earlier {
-                return Ok(Reply::Reserved(gate.grant(now), outcome));
+                return Ok(Reply::Reserved(grant, outcome));
             }
             let mut after = gate.reservations.clone();
             let outcome = after.apply(nexus, action);
@@ -184,7 +184,7 @@ impl Volume {
                 once.remember(txn, key, &outcome)?;
                 gate.reservations = after;
             }
-            Ok(Reply::Reserved(gate.grant(now), outcome))
+            Ok(Reply::Reserved(grant, outcome))
         };
         self.shard.change(Intent::Release, Answer::WhenDurable, reserve).await
     }

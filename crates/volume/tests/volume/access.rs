@@ -1,7 +1,10 @@
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use weft_volume::{ATTACHMENTS_MAX, Chap, Client, Ending, Error, Protocol};
+use tokio::time::timeout;
+use weft_volume::{ATTACHMENTS_MAX, Chap, Client, Description, Ending, Error, Protocol, Settings};
 
 use crate::rig::{Rig, run};
 use crate::{client, read};
@@ -55,5 +58,21 @@ fn a_write_that_is_read_from_a_closed_connection_does_not_land_after_its_success
         new.write(0, vec![3; 512].into()).await.unwrap();
         assert_eq!(old.write(0, vec![2; 512].into()).await, Err(Error::Ended(Ending::Disconnected)));
         assert_eq!(read(&new, 0, 512).await, [3; 512]);
+    });
+}
+
+#[test]
+fn lifting_a_rate_limit_frees_the_requests_that_wait_under_it() {
+    let rig = Rig::start();
+    let disk = rig.volumes.attach(rig.open("disk", 1 << 20), client()).unwrap();
+    rig.change("disk", |it| it.settings.bytes_per_second = 1.try_into().ok());
+    let volumes = rig.volumes.clone();
+    run(&rig.core, async move || {
+        read(&disk, 0, 1 << 20).await;
+        let mut held = pin!(read(&disk, 0, 512));
+        assert!(timeout(Duration::from_millis(20), &mut held).await.is_err());
+        let description = Description::clone(&disk.listing().description());
+        volumes.announce(Description { settings: Settings::default(), ..description });
+        assert!(timeout(Duration::from_secs(30), held).await.is_ok());
     });
 }
