@@ -251,7 +251,8 @@ impl Cleaner {
     /// Sorts fragmented chunks while clients are quiet and there is room. Returns whether it did any.
     async fn sort(&mut self, engine: &Engine, shards: &[Arc<Shard>]) -> bool {
         let mut has_sorted = false;
-        for shard in shards {
+        // Asking whether all is quiet looks at every shard, so it must not be done for each.
+        for shard in shards.iter().filter(|shard| !shard.fragmented.lock().is_empty()) {
             let has_room = || budget(shard).free_bytes > budget(shard).wanted_free_bytes() / 2;
             while self.is_quiet(engine) && has_room() && !engine.resources.is_starving.load(Ordering::SeqCst) {
                 let chunks = shard.fragmented.lock().take(CHUNKS_SORTED_AT_ONCE);

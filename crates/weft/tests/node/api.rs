@@ -66,7 +66,7 @@ fn shares_are_managed_in_json_and_so_are_errors() {
         ("POST shares/b", r#"{"quota_bytes": 0}"#, 400),
         ("POST shares/b", &large, 413),
         ("GET shares/b", "", 404),
-        ("GET volumes", "", 404),
+        ("GET buckets", "", 404),
         ("PUT status", "", 405),
     ] {
         let (status, answer) = ask(request, body);

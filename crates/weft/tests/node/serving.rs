@@ -48,8 +48,8 @@ fn the_data_directory_and_all_in_it_are_private() {
     fs::set_permissions(&rig.data, fs::Permissions::from_mode(0o755)).unwrap();
     let _node = rig.start(rig.command("sh", &format!("-c 'umask 0; exec \"$0\" {SERVE}' '{WEFT}'")));
     assert_eq!(mode(&rig.data), 0o700);
-    for file in files_in(&rig.data) {
-        assert_eq!(mode(&file), 0o600, "{file:?}");
+    for file in [rig.data.clone(), rig.data.join("sockets")].iter().flat_map(|directory| files_in(directory)) {
+        assert_eq!(mode(&file), if file.is_dir() { 0o700 } else { 0o600 }, "{file:?}");
     }
 }
 
