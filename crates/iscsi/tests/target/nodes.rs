@@ -50,9 +50,12 @@ impl Network for Wire {
     fn serve(&self, _: Service, _: Weak<dyn Handler>) {}
 }
 
-impl Routes for Wire {
+/// A node's id, which is also that of its target port.
+struct Id(u64);
+
+impl Routes for Id {
     fn owner(&self, _: u64) -> Option<SocketAddr> {
-        Some(portal(1).address)
+        (self.0 != 1).then(|| portal(1).address)
     }
 
     fn session_of(&self, _: u64) -> Option<u64> {
@@ -60,14 +63,12 @@ impl Routes for Wire {
     }
 }
 
-struct Port(u64);
-
 /// It is only ever named.
 pub fn portal(port: u64) -> Portal {
     Portal { port, address: ([127, 0, 1, port as u8], 3260).into() }
 }
 
-impl Portals for Port {
+impl Portals for Id {
     fn port(&self, _: IpAddr) -> u64 {
         self.0
     }
@@ -90,8 +91,9 @@ impl Nodes {
             Arc::new(Budget::new(budget_bytes)),
         );
         let servers = [(1, &rig.volumes), (2, &second)].map(|(id, volumes)| {
-            volumes.join(id << 8, wire.clone(), Arc::<Wire>::downgrade(&wire));
-            Server::with_ping_interval(volumes.clone(), budget.clone(), Arc::new(Port(id)), ping_interval)
+            let node = Arc::new(Id(id));
+            volumes.join(id << 8, wire.clone(), Arc::<Id>::downgrade(&node));
+            Server::with_ping_interval(volumes.clone(), budget.clone(), node, ping_interval)
         });
         let nodes = Self { rig, budget, second, servers, wire };
         nodes.open("disk", size_bytes);
