@@ -4,16 +4,14 @@ source "$(dirname "$0")/volumes.bash"
 
 # --- In the guest.
 
-# set_nodes NAME VALUE...: for every portal that was discovered.
-set_nodes() { while (($#)); do iscsiadm -m node -o update -n "node.$1" -v "$2" && shift 2; done; }
-
 log_in_to_one_node() {
     modprobe -a iscsi_tcp sd_mod dm_multipath dm_service_time
     echo InitiatorName=iqn.2026-01.internal.test:a >/etc/iscsi/initiatorname.iscsi
     iscsid
     same "$(iscsiadm -m discovery -t sendtargets -p "$server" | wc -l)" 3
-    set_nodes session.auth.authmethod CHAP session.auth.username guest session.auth.password 'twelve letters' \
-        'conn[0].iscsi.HeaderDigest' CRC32C 'conn[0].timeo.noop_out_interval' 2 'conn[0].timeo.noop_out_timeout' 3
+    iscsiadm -m node -o update -n node.session.auth.authmethod -v CHAP -n node.session.auth.username -v guest \
+        -n node.session.auth.password -v 'twelve letters' -n 'node.conn[0].iscsi.HeaderDigest' -v CRC32C \
+        -n 'node.conn[0].timeo.noop_out_interval' -v 2 -n 'node.conn[0].timeo.noop_out_timeout' -v 3
     iscsiadm -m node -p "$server" --login
     eventually test -b /dev/sda
 }
