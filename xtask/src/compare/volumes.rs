@@ -13,7 +13,7 @@ use super::trial::{Labelled, STEADY_SECONDS_MIN, Trial};
 pub const VOLUME: &str = "disk";
 /// Volumes are thin, so one size serves every case.
 pub const VOLUME_GIB: u64 = 1024;
-/// At about 22 bytes for each 4 KiB, its index is ten times the 35 MiB that a node with 128 MiB can cache.
+/// At 25 bytes for each 4 KiB its index has 400 MiB, and a node with 128 MiB can cache less than 40.
 pub const LARGE_INDEX_GIB: u64 = 64;
 const VOLUMES: usize = 500;
 const BUSY_VOLUMES: usize = 50;
