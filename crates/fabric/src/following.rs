@@ -132,6 +132,14 @@ impl Fabric {
         following.courses.entry(shard).or_default().note(self.shared.node, self.shared.world.monotonic(), traffic);
     }
 
+    /// A node that is down and had clients of the shard when it was last heard. They may be waiting for it.
+    pub fn absent_attendant(&self, shard: ShardId) -> Option<NodeId> {
+        self.shared.pool.look(|facts| {
+            let absent = facts.nodes.values().find(|it| it.down_since.is_some() && it.attended.contains(&shard));
+            absent.map(|node| node.record.id)
+        })
+    }
+
     /// Says which of those shards, whoever owns them, have clients connected to this node.
     pub fn set_attended(&self, shards: Vec<ShardId>) {
         self.succession.lock().following.attended = shards;

@@ -17,12 +17,18 @@ use weft_transport::{Lane, Message, Service};
 use crate::fabric::Pause;
 use crate::limits::{REPORT_INTERVAL, REPORT_INTERVAL_PER_NODE, SILENT_TICKS_MAX, TICK, WATCH_INTERVAL};
 use crate::request::{Reply, Report, Request};
+use crate::store::Store;
 use crate::{Fabric, NodeId};
 
 impl Fabric {
     pub(crate) fn report(&self) -> Report {
         let (now, mut stores) = (self.shared.world.monotonic(), self.shared.pool.stores());
-        stores.retain(|it| it.is_healthy() && it.probed_since.lock().is_none_or(|since| now < since + WATCH_INTERVAL));
+        stores.retain(|store| store.is_healthy());
+        let is_prompt = |it: &Arc<Store>| it.probed_since.lock().is_none_or(|since| now < since + WATCH_INTERVAL);
+        // Where there is nothing else to write to, a slow disk is waited for.
+        if self.is_clustered() || stores.iter().any(is_prompt) {
+            stores.retain(is_prompt);
+        }
         let unreached = self.shared.pool.look(|facts| {
             let silent = facts.nodes.values().filter(|it| it.down_since.is_none() && it.report.is_none());
             silent.map(|it| it.record.id).collect()

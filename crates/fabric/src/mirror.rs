@@ -315,6 +315,7 @@ impl Fabric {
                         silent_since: None,
                         leased_at: None,
                         live_bytes: 0,
+                        attended: Vec::new(),
                     };
                     facts.nodes.entry(record.id).or_insert_with(blank).record = record.clone();
                 }

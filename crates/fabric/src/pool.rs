@@ -19,7 +19,7 @@ use crate::limits::{STRIKE_LIFETIME, STRIKES_MAX, SUSPICION_MIN};
 use crate::member::{Member, Place, Pulse, Rack, Route, Size, Standing};
 use crate::request::Report;
 use crate::store::Store;
-use crate::{COPIES_MAX, Copies, DiskId, DiskState, NodeId, Options};
+use crate::{COPIES_MAX, Copies, DiskId, DiskState, NodeId, Options, ShardId};
 
 /// How many bytes fit when each is stored `copies` times on different places.
 #[derive(Clone, Copy, Debug, Default)]
@@ -78,8 +78,9 @@ pub(crate) struct NodeFacts {
     pub silent_since: Option<Duration>,
     /// When it last said that it had a lease.
     pub leased_at: Option<Duration>,
-    /// The last that it reported.
+    /// These two are the last that it reported.
     pub live_bytes: u64,
+    pub attended: Vec<ShardId>,
 }
 
 #[derive(Default)]
@@ -196,6 +197,7 @@ impl Pool {
                 facts.silent_since = is_silent.then(|| facts.silent_since.unwrap_or(now));
                 facts.live_bytes = report.as_ref().map_or(facts.live_bytes, |report| report.live_bytes);
                 facts.leased_at = report.as_ref().filter(|it| it.has_lease).map(|_| now).or(facts.leased_at);
+                report.iter().for_each(|report| facts.attended.clone_from(&report.attended));
                 facts.report = report;
             }
             is_news

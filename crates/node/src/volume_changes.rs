@@ -5,10 +5,12 @@
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
+use weft_coordinator::Revision;
 use weft_coordinator::record::Record;
 use weft_fabric::NodeId;
 use weft_volume::Volume;
 
+use crate::catalogue::Slot;
 use crate::distributed::Call;
 use crate::limits::{POLL_INTERVAL, SHARE_CHANGE_PATIENCE};
 use crate::served::Served;
@@ -50,9 +52,10 @@ impl Catalogue {
     pub async fn resize_volume(&self, name: &StoreName, resize: Resize) -> Result<(), Error> {
         let resize = Resize { size_bytes: whole_sectors(resize.size_bytes)?, ..resize };
         let volume = self.latest(Kind::Volume, name).await?.id;
+        let revision = self.slots.lock().get(&volume).map(|slot| slot.revision).unwrap_or_default();
         let deadline = self.world.monotonic() + SHARE_CHANGE_PATIENCE;
         while self.world.monotonic() < deadline {
-            if let Ok(answer) = self.call_owner(volume, Call::Resize { volume, resize }).await {
+            if let Ok(answer) = self.call_owner(volume, Call::Resize { volume, resize, revision }).await {
                 Resized::decode(&answer)?.0?;
                 return self.latest(Kind::Volume, name).await.map(drop);
             }
@@ -62,12 +65,19 @@ impl Catalogue {
     }
 
     /// For [`Call::Resize`]. An error asks for another attempt.
-    pub(crate) async fn resize_here(&self, id: u64, resize: Resize) -> Result<Vec<u8>, weft_fs::Error> {
-        let record = self.slots.lock().get(&id).map(|slot| slot.record.clone());
-        let Some((Served::Volume(volume), record)) = record.and_then(|it| Some((self.served(&it)?, it))) else {
+    pub(crate) async fn resize_here(&self, id: u64, resize: Resize, seen: Revision) -> Result<Vec<u8>, weft_fs::Error> {
+        let slot = self.slots.lock().get(&id).filter(|slot| slot.revision >= seen).cloned();
+        let Some((Served::Volume(volume), Slot { record, revision, .. })) =
+            slot.and_then(|it| Some((self.served(&it.record)?, it)))
+        else {
             return Err(weft_fs::Error::Busy);
         };
         let Resize { size_bytes, shrink } = resize;
+        // A copy of this call that was held up must not cut what has been written since.
+        if shrink && revision != seen && size_bytes < volume.size_bytes() {
+            let reason = format!("the {record} was not shrunk, as it was changed meanwhile; look at it, and try again");
+            return Ok(Resized(Err(Error::Failed(reason))).encode());
+        }
         let resized = if shrink { volume.resize(size_bytes).await } else { volume.grow(size_bytes).await };
         let outcome = match resized {
             Err(weft_shard::Error::Closed | weft_shard::Error::Unavailable(_)) => return Err(weft_fs::Error::Busy),

@@ -81,6 +81,13 @@ impl Node {
                 "the {record} was not {deed}, as it is in use: {clients}; disconnect its clients first"
             )));
         }
+        if let Some(absent) = self.fabric().absent_attendant(record.shard).filter(|node| !nodes.contains(node)) {
+            return Err(Error::Taken(format!(
+                "the {record} was not {deed}, as node {} had clients of it when it went down; \
+                 start that node, or remove it with weft node remove",
+                self.name_of(absent).unwrap_or_default()
+            )));
+        }
         match nodes.into_iter().find(|node| !reports.contains_key(node)) {
             Some(silent) => Err(Error::Failed(format!(
                 "the {record} was not {deed}, as node {} does not answer, and may have clients of it; \

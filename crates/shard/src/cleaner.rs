@@ -23,6 +23,7 @@ const SURVEY_TIME_MAX: Duration = Duration::from_secs(60);
 const DEAD_FRACTION_MIN: u64 = 16;
 /// What a round's own index pages and half-empty extents may cost. It must gain more.
 const ROUND_COST_BYTES: u64 = 64 << 10;
+/// For each shard, since each opens new extents for it.
 const QUIET_GAIN_BYTES_MIN: u64 = 1 << 20;
 /// A round ends after moving this much, so that what it has emptied is freed and waiting writers are answered.
 const ROUND_BYTES_MAX: u64 = 1 << 30;
@@ -213,7 +214,7 @@ impl Cleaner {
         let dead_fraction_min = if urgency == Urgency::Quiet { 2 } else { DEAD_FRACTION_MIN };
         let mut victims = Vec::new();
         for shard in shards.iter().filter(|shard| shard.failure().is_none()) {
-            let extents = shard.settled_extents();
+            let (extents, others) = (shard.settled_extents(), victims.len());
             for (rank, &(status, live_bytes)) in extents.iter().enumerate() {
                 let cost_bytes = footprint_bytes(live_bytes);
                 let dead_bytes = u64::from(status.file_bytes).saturating_sub(cost_bytes);
@@ -228,6 +229,11 @@ impl Cleaner {
                         merit: dead_bytes as f64 / cost_bytes as f64 * (1.0 + age / 2.0),
                     });
                 }
+            }
+            let gain_bytes: u64 =
+                victims[others..].iter().map(|it| u64::from(it.status.file_bytes) - it.cost_bytes).sum();
+            if urgency == Urgency::Quiet && gain_bytes < QUIET_GAIN_BYTES_MIN {
+                victims.truncate(others);
             }
         }
         victims.sort_by(|one, other| other.merit.total_cmp(&one.merit));
@@ -244,8 +250,7 @@ impl Cleaner {
             }
             is_taken
         });
-        let gain_bytes_min = if urgency == Urgency::Quiet { QUIET_GAIN_BYTES_MIN } else { ROUND_COST_BYTES };
-        if gained_bytes < gain_bytes_min { Vec::new() } else { victims }
+        if gained_bytes < ROUND_COST_BYTES { Vec::new() } else { victims }
     }
 
     /// Sorts fragmented chunks while clients are quiet and there is room. Returns whether it did any.

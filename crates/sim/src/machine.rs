@@ -145,3 +145,28 @@ impl Machine {
         self.disks.iter().for_each(|disk| disk.state().medium.lose_power(&self.world));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use weft_fs::{CreateMode, NewAttributes, ROOT};
+
+    use super::*;
+    use crate::call::root;
+
+    #[test]
+    fn the_only_disk_is_waited_for_however_slow_it_is() {
+        let mut machine = Machine::new(SimWorld::new(0), Setup { disks: 1, ..Setup::plain() });
+        let node = machine.run(machine.boot(Access::ReadWrite)).unwrap();
+        machine.disks[0].state().faults.slowness_micros = Some(4_000_000);
+        let work = async {
+            for name in b'a'..b'z' {
+                node.shares[0]
+                    .create(&root(), None, ROOT, &[name], CreateMode::Guarded, &NewAttributes::default())
+                    .await?;
+                anyhow::ensure!(node.fabric.places() == 1, "the disk is avoided");
+            }
+            Ok(())
+        };
+        machine.run(work).unwrap();
+    }
+}

@@ -10,6 +10,7 @@ use futures_util::future::{Either, LocalBoxFuture, select};
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use weft_coordinator::Revision;
 use weft_coordinator::record::Record;
 use weft_fabric::NodeId;
 use weft_fs::{Courier, Error, Routes, top_of};
@@ -56,6 +57,8 @@ pub(crate) enum Call {
     Resize {
         volume: u64,
         resize: Resize,
+        /// Of the record that the administrator has seen.
+        revision: Revision,
     },
 }
 
@@ -137,7 +140,7 @@ impl Catalogue {
         match call {
             Call::Errand { member, errand } => open(member)?.fs.run_errand(&errand).await,
             Call::Locks { member, question } => question.answer(&open(member)?.fs).await,
-            Call::Resize { volume, resize } => self.resize_here(volume, resize).await,
+            Call::Resize { volume, resize, revision } => self.resize_here(volume, resize, revision).await,
             Call::Doors => Ok(node().map(|node| Doors::of(&node)).unwrap_or_default().encode()),
             Call::Give { part, to } => {
                 if let Some(node) = node() {

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
-use weft_fabric::{COPIES_MAX, ExtentRecord, Leaver};
+use weft_fabric::{COPIES_MAX, ExtentRecord, Leaver, ShardId};
 use weft_fs::{CreateMode, Error, Fs, NewAttributes, ROOT, Stability};
 use weft_runtime::{World, within};
 
 use super::hosts::{Path, SPARE_OFFSET, filled, read_value};
-use super::server::Server;
+use super::server::{Node, Server};
 use super::story::Story;
 use crate::call::root;
 use crate::process::Life;
@@ -152,12 +152,17 @@ impl Story {
             }
         };
         let (next, stalled) = (store(&other, None, first).await?, store(server, None, first).await?);
+        let has_rested = world.one_in(2);
+        cluster.pause(Duration::from_secs(2) * has_rested.into()).await?;
         let late = write(&stalled, held);
         if world.one_in(2) {
             world.sleep(Duration::from_micros(world.scaled(1..2000))).await;
         }
         server.set_life(Life::Frozen);
         cluster.pause(Duration::from_secs(5)).await?;
+        let Node { fabric, catalogue } = other.node().context("a node has ended")?;
+        let shard = ShardId(catalogue.volumes.list()[0].description().id);
+        ensure!(!has_rested || fabric.absent_attendant(shard).is_some(), "a volume in use could be deleted");
         let next = store(&other, Some(next), held).await?;
         let next = store(&other, Some(next), last).await?;
         server.set_life(Life::Running);

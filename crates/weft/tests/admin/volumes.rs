@@ -51,6 +51,8 @@ fn a_volume_is_not_deleted_or_shrunk_while_any_node_has_or_may_have_a_client() {
     cluster.rigs[1].fails("volume delete disk --yes", &["node n2 does not answer"]);
     drop(client);
     cluster.kill(2, 1);
+    cluster.restart(2);
+    wait_until_healthy(&cluster.rigs[1]);
     cluster.rigs[1].succeeds("volume delete disk --yes");
     wait_until("its socket is gone from other nodes", || !std::fs::exists(&socket).unwrap());
 }
