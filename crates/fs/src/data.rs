@@ -69,7 +69,7 @@ impl Fs {
         if inode >= INODE_NUMBER_END {
             return Err(Error::Stale);
         }
-        let data = (count > 0).then(|| Prepared::new(Space::Data.key(inode, offset), bytes));
+        let data = (count > 0).then(|| self.shard().prepare(Space::Data.key(inode, offset), bytes));
         let request = request.map(|request| request.of_write(data.as_ref().map_or(0, Prepared::fingerprint)));
         let apply = |txn: &mut Transaction, stamp: Stamp| {
             let before = Inode::load(txn, inode)?;

@@ -14,6 +14,7 @@ use crate::fetch::{join, joined};
 use crate::in_flight::Token;
 use crate::key::Span;
 use crate::pointer::{CHUNK_BYTES, FRAME_BYTES};
+use crate::prepare::Failures;
 use crate::record::{self, OWN_PAYLOAD};
 use crate::statistics::Running;
 use crate::view::Change;
@@ -124,7 +125,7 @@ impl Shard {
         for run in old.chunk_by(can_join) {
             let data = join(parts.by_ref().take(run.len()).map(Ok))?;
             // No new holes, since the shard's user counts the bytes that are mapped.
-            let Prepared { entries, stored, .. } = Prepared::pack(joined(run), data, false);
+            let Prepared { entries, stored, .. } = Prepared::pack(joined(run), data, false, &Failures::default());
             for mut entry in entries {
                 entry.generation = run[0].generation;
                 record::resolve(&mut entry, &[Address { extent: OWN_PAYLOAD, offset: payload_bytes }]);

@@ -1,5 +1,7 @@
 //! The work on a write that needs no lock: zero blocks become holes, frames are compressed, and all is checksummed.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use bytes::Bytes;
 use smallvec::SmallVec;
 use weft_fabric::{Address, Sequence};
@@ -8,13 +10,16 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::entry::{Entry, Value};
 use crate::key::Span;
 use crate::pointer::{BLOCK_BYTES, CHUNK_BYTES, Codec, FRAME_BYTES, Pointer};
-use crate::{IO_BYTES_MAX, Key};
+use crate::{IO_BYTES_MAX, Key, Shard};
 
 const COMPRESSED_BYTES_MIN: usize = 256;
 /// A frame stays plain unless compressing saves one part in this many.
 const SAVED_FRACTION_MIN: usize = 8;
 /// Frames left plain, unseen, after one that looked compressible and was not.
 const FRAMES_SKIPPED_AFTER_FAILURE: u32 = 3;
+/// After this many such frames in a row, over all of a shard's writes, only a part of them is tried until one shrinks.
+const FAILURES_MAX: u32 = 16;
+const TRIED_FRACTION: u32 = 16;
 const SAMPLES: usize = 16;
 const SAMPLE_BYTES: usize = 16;
 /// The samples of random data hold 162 different byte values, give or take 5. A quarter of zeros brings that to 135.
@@ -29,13 +34,27 @@ pub struct Prepared {
     pub(crate) plain: Bytes,
 }
 
-impl Prepared {
-    /// `data` may be up to [`IO_BYTES_MAX`] long. If none of it shrinks, it is not copied.
-    pub fn new(from: Key, data: Bytes) -> Self {
-        assert!(data.len() <= IO_BYTES_MAX);
-        Self::pack(from.span(data.len() as u64), data, true)
-    }
+/// The frames that have looked compressible since one last was.
+#[derive(Default)]
+pub(crate) struct Failures(AtomicU32);
 
+impl Shard {
+    /// `data` may be up to [`IO_BYTES_MAX`] long. If none of it shrinks, it is not copied.
+    pub fn prepare(&self, from: Key, data: Bytes) -> Prepared {
+        assert!(data.len() <= IO_BYTES_MAX);
+        Prepared::pack(from.span(data.len() as u64), data, true, &self.compression_failures)
+    }
+}
+
+impl Failures {
+    /// Counts a frame as failed, and says whether it is worth trying.
+    fn admit(&self) -> bool {
+        let count = self.0.fetch_add(1, Relaxed);
+        count < FAILURES_MAX || count.is_multiple_of(TRIED_FRACTION)
+    }
+}
+
+impl Prepared {
     /// The bytes that are not holes.
     pub fn mapped_bytes(&self) -> u64 {
         self.entries.iter().filter(|entry| entry.pointer().is_some()).map(|entry| entry.span.count()).sum()
@@ -48,7 +67,7 @@ impl Prepared {
         })
     }
 
-    pub(crate) fn pack(span: Span, data: Bytes, makes_holes: bool) -> Self {
+    pub(crate) fn pack(span: Span, data: Bytes, makes_holes: bool, failures: &Failures) -> Self {
         let mut packer = Packer {
             data: &data,
             origin: span.start,
@@ -56,6 +75,7 @@ impl Prepared {
             entries: SmallVec::new(),
             packed: None,
             skipped: 0,
+            failures,
         };
         for frame in span.split(FRAME_BYTES) {
             let mut rest = frame;
@@ -83,6 +103,7 @@ struct Packer<'a> {
     /// The bytes to store, from the moment that they differ from `data`.
     packed: Option<Vec<u8>>,
     skipped: u32,
+    failures: &'a Failures,
 }
 
 impl Packer<'_> {
@@ -111,9 +132,10 @@ impl Packer<'_> {
         let plain = &self.data[span.within(self.origin)];
         if self.skipped > 0 {
             self.skipped -= 1;
-        } else if plain.len() >= COMPRESSED_BYTES_MIN && looks_compressible(plain) {
+        } else if plain.len() >= COMPRESSED_BYTES_MIN && looks_compressible(plain) && self.failures.admit() {
             let compressed = lz4_flex::block::compress(plain);
             if compressed.len() <= plain.len() - plain.len() / SAVED_FRACTION_MIN {
+                self.failures.0.store(0, Relaxed);
                 self.diverge(span);
                 self.add(span, Codec::Lz4 { plain_bytes: plain.len() as u32 }, &compressed);
             } else {

@@ -22,6 +22,7 @@ use crate::index::{Child, Overlay, Pager, Pins};
 use crate::journal::{Journal, Outcome};
 use crate::key::Span;
 use crate::manifest::{Manifest, Position};
+use crate::prepare::Failures;
 use crate::read_ahead::Trails;
 use crate::record::RecordNumber;
 use crate::resources::{Admission, Load, Resources, Rounds};
@@ -56,6 +57,7 @@ pub struct Shard {
     pub(crate) upkeep: Upkeep,
     pub(crate) trails: Mutex<Trails>,
     pub(crate) fragmented: Mutex<Fragmented>,
+    pub(crate) compression_failures: Failures,
     pub(crate) footprint: Footprint,
 }
 
@@ -122,8 +124,19 @@ impl Shard {
             cold: stream(StreamKind::Data),
             index: stream(StreamKind::Index),
         };
-        let (state, upkeep, trails, fragmented, footprint) = Default::default();
-        let shard = Self { resources, owner, instance, streams, state, upkeep, trails, fragmented, footprint };
+        let (state, upkeep, trails, fragmented, compression_failures, footprint) = Default::default();
+        let shard = Self {
+            resources,
+            owner,
+            instance,
+            streams,
+            state,
+            upkeep,
+            trails,
+            fragmented,
+            compression_failures,
+            footprint,
+        };
         match shard.owner.checkpoint() {
             Some(root) if root.is_empty() => shard.salvage().await?,
             _ => shard.resume(Manifest::load(&shard.owner).await?).await?,

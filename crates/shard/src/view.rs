@@ -41,7 +41,7 @@ impl<'a> View<'a> {
         self.outcomes.get(self.newest_seen).map(|&outcome| outcome.clone())
     }
 
-    pub(crate) fn shard(&self) -> &'a Shard {
+    pub fn shard(&self) -> &'a Shard {
         self.pager.shard
     }
 

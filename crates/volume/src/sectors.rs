@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 use parking_lot::MutexGuard;
 use serde::{Deserialize, Serialize};
-use weft_shard::{Answer, Intent, Prepared, Transaction, View};
+use weft_shard::{Answer, Intent, Transaction, View};
 
 use crate::call::{Call, Once, Reply, Setback};
 use crate::gate::Gate;
@@ -72,7 +72,7 @@ impl Volume {
 
     pub(crate) async fn write(&self, call: &Call, offset: u64, data: &Bytes) -> Result<Reply, Setback> {
         drop(self.enter(call, data.len())?);
-        let (prepared, bytes) = (Prepared::new(layout::data(offset), data.clone()), data.len() as u64);
+        let (prepared, bytes) = (self.shard.prepare(layout::data(offset), data.clone()), data.len() as u64);
         let write = |txn: &mut Transaction| {
             txn.write(&prepared)?;
             self.gate.lock().pass(txn, call, (offset, bytes), self.shard.world().monotonic())
@@ -99,7 +99,7 @@ impl Volume {
     ) -> Result<Reply, Setback> {
         drop(self.enter(call, data.len())?);
         let (bytes, key, world) = (data.len() / 2, layout::result(call.front.node, once), self.shard.world());
-        let prepared = Prepared::new(layout::data(offset), data.slice(bytes..2 * bytes));
+        let prepared = self.shard.prepare(layout::data(offset), data.slice(bytes..2 * bytes));
         if self.shard.read_latest(|view| once.result::<()>(view, key)).await?.is_some() {
             return self.gate.lock().require_timely(call, world.monotonic()).map(Reply::Changed);
         }

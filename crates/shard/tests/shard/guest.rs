@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use weft_shard::{Answer, Copies, Engine, Error, Intent, Key, Pointers, Prepared, Shard};
+use weft_shard::{Answer, Copies, Engine, Error, Intent, Key, Pointers, Shard};
 
 use crate::damage::damage;
 use crate::{DATA, noise, run, temporary, write};
@@ -51,7 +51,7 @@ fn any_range_of_plain_packed_and_missing_data_is_right_cold_and_cached() {
 fn only_the_owner_reads_what_is_not_durable_or_is_scattered() {
     let data = noise(&mut StdRng::seed_from_u64(0), MIB);
     run(temporary().path(), async |_, shard| {
-        let prepared = Prepared::new(key(0), data.clone().into());
+        let prepared = shard.prepare(key(0), data.clone().into());
         shard.change(Intent::Add { bytes: MIB as u64 }, Answer::AtOnce, |txn| txn.write(&prepared)).await.unwrap();
         assert!(point(&shard, 0, MIB).await.is_none());
         shard.flush().await.unwrap();

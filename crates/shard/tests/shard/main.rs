@@ -15,7 +15,7 @@ use weft_coordinator::Embedded;
 use weft_disk::{Directory, IoMode};
 use weft_fabric::{Access, Class, DiskConfig, Fabric};
 use weft_runtime::RealWorld;
-use weft_shard::{Answer, Config, Copies, Engine, Error, Intent, Key, Prepared, Shard, ShardId, Transaction};
+use weft_shard::{Answer, Config, Copies, Engine, Error, Intent, Key, Shard, ShardId, Transaction};
 
 const ITEMS: u8 = 1;
 const DATA: u8 = 2;
@@ -53,7 +53,7 @@ async fn change(shard: &Arc<Shard>, bytes: usize, change: impl FnMut(&mut Transa
 }
 
 async fn write(shard: &Arc<Shard>, key: Key, bytes: &[u8]) {
-    let prepared = Prepared::new(key, bytes.to_vec().into());
+    let prepared = shard.prepare(key, bytes.to_vec().into());
     change(shard, bytes.len(), |transaction| transaction.write(&prepared)).await;
 }
 

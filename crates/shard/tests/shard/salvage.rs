@@ -10,7 +10,7 @@ use weft_coordinator::Embedded;
 use weft_disk::{Directory, IoMode};
 use weft_fabric::{Class, DiskConfig, Keys, Rebuild, Stock};
 use weft_runtime::RealWorld;
-use weft_shard::{Error, Key, Prepared, Shard};
+use weft_shard::{Error, Key, Shard};
 
 use crate::damage::{damage, holding};
 use crate::{DATA, ITEMS, change, noise, read, run, settle, temporary, write};
@@ -68,10 +68,10 @@ fn a_record_that_a_later_epoch_numbered_again_is_not_replayed() {
 #[test]
 fn a_record_whose_data_a_later_epoch_dropped_is_not_replayed() {
     let (directory, key) = (temporary(), Key::new(DATA, 0, 0));
-    let prepared = Prepared::new(key, noise(&mut StdRng::seed_from_u64(0), LARGE_BYTES).into());
     run(directory.path(), async |_, shard| {
         write(&shard, key, b"acknowledged").await;
         shard.flush().await.unwrap();
+        let prepared = shard.prepare(key, noise(&mut StdRng::seed_from_u64(0), LARGE_BYTES).into());
         change(&shard, LARGE_BYTES, |it| it.write(&prepared).and(it.put(Key::new(ITEMS, 0, 0), b"the ghost"))).await;
         shard.flush().await.unwrap();
     });

@@ -63,3 +63,19 @@ fn an_idle_shard_that_loses_one_of_two_disks_uses_no_more_than_before() {
         panic!("{before:?} became {:?}", shard.space());
     });
 }
+
+#[test]
+fn compression_resumes_after_data_that_only_looked_compressible() {
+    let random = &mut StdRng::seed_from_u64(0);
+    run(temporary().path(), async |engine, shard| {
+        for index in 0..64 {
+            let skewed = Vec::from_iter(noise(random, 4096).iter().map(|byte| byte / 2));
+            write(&shard, Key::new(DATA, 0, index * 4096), &skewed).await;
+        }
+        for index in 0..512 {
+            write(&shard, Key::new(DATA, 1, index * 4096), &[7; 4096]).await;
+        }
+        settle(&shard).await;
+        assert!((64 * 4096..128 * 4096).contains(&engine.space().used_bytes), "{:?}", engine.space());
+    });
+}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use weft_fs::{Ace, Holder, Lock, ROOT, Range, Tenure, Who, XattrMode};
-use weft_shard::{Answer, Intent, Key, Prepared, Transaction};
+use weft_shard::{Answer, Intent, Key, Transaction};
 
 use crate::*;
 
@@ -64,7 +64,7 @@ fn copy(txn: &mut Transaction, from: Key, to: Key) -> Outcome {
 }
 
 fn write(txn: &mut Transaction, inode: u64, offset: u64) -> Outcome {
-    txn.write(&Prepared::new(Key::new(DATA, inode, offset), Bytes::from_static(b"x")))
+    txn.write(&txn.shard().prepare(Key::new(DATA, inode, offset), Bytes::from_static(b"x")))
 }
 
 #[test]
