@@ -107,7 +107,9 @@ pub async fn run(server: &Server, socket: &mut Socket, address: IpAddr, port: u6
             Ok(target) => target,
             Err(Refusal(status, reason)) => {
                 let volume = login.listing.map(|it| format!(" to volume {}", it.description().name));
-                tracing::warn!("refused an iSCSI login from {address}{}: {reason}", volume.unwrap_or_default());
+                if server.warnings.may_log() {
+                    tracing::warn!("refused an iSCSI login from {address}{}: {reason}", volume.unwrap_or_default());
+                }
                 send(socket, LoginResponse { status, ..response }, &[]).await?;
                 socket.linger().await?;
                 return Err(Closed::because(reason));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
-use weft_socket::{Budget, CONNECTION_BYTES_MAX};
+use weft_socket::{Budget, CONNECTION_BYTES_MAX, Leased, Portion, Share};
 
 pub struct Memory<'a> {
     budget: &'a Budget,
@@ -17,19 +17,8 @@ pub struct Memory<'a> {
 }
 
 pub struct Lease<'a> {
-    _shared: Option<SemaphorePermit<'a>>,
+    _shared: Option<(SemaphorePermit<'a>, Portion<'a>)>,
     own: [Option<OwnedSemaphorePermit>; 2],
-}
-
-struct Leased {
-    data: Bytes,
-    _own: [Option<OwnedSemaphorePermit>; 2],
-}
-
-impl AsRef<[u8]> for Leased {
-    fn as_ref(&self) -> &[u8] {
-        &self.data
-    }
 }
 
 impl<'a> Memory<'a> {
@@ -37,9 +26,9 @@ impl<'a> Memory<'a> {
         Self { budget, own: Semaphore::new(CONNECTION_BYTES_MAX).into(), last_resort: Semaphore::new(1).into() }
     }
 
-    pub async fn lease(&self, bytes: usize) -> Lease<'a> {
+    pub async fn lease<'b>(&'b self, share: &'b Share, bytes: usize) -> Lease<'b> {
         let own = self.own.clone().acquire_many_owned(bytes.min(CONNECTION_BYTES_MAX) as u32).await.ok();
-        let shared = self.budget.spare(bytes);
+        let shared = self.budget.spare_for(share, bytes);
         let last_resort = if shared.is_none() { self.last_resort.clone().acquire_owned().await.ok() } else { None };
         Lease { _shared: shared, own: [own, last_resort] }
     }
@@ -48,6 +37,6 @@ impl<'a> Memory<'a> {
 impl Lease<'_> {
     /// Holds up the next command until the socket has taken `data`.
     pub fn extend_to(self, data: &mut Bytes) {
-        *data = Bytes::from_owner(Leased { data: std::mem::take(data), _own: self.own });
+        Leased::attach(data, self.own);
     }
 }

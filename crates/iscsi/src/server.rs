@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, watch};
-use weft_socket::{Budget, Closed, Connections, HeadFramer, STALL_TIMEOUT, Socket};
+use weft_socket::{Budget, Closed, Connections, HeadFramer, STALL_TIMEOUT, Socket, Throttle};
 use weft_volume::reservation::Nexus;
 use weft_volume::{Listing, Protocol, Volumes};
 
@@ -22,6 +22,7 @@ pub struct Server {
     portals: Arc<dyn Portals>,
     pub(crate) sessions: Connections,
     pub(crate) ping_interval: Duration,
+    pub(crate) warnings: Throttle,
     discoveries: Connections,
     /// By volume and nexus.
     places: Mutex<BTreeMap<(u64, Nexus), Weak<Place>>>,
@@ -60,7 +61,8 @@ impl Server {
     ) -> Arc<Self> {
         let [sessions, discoveries] =
             [SESSIONS_MAX, DISCOVERIES_MAX].map(|count_max| Connections::new(budget.clone(), count_max, STALL_TIMEOUT));
-        Arc::new(Self { volumes, portals, sessions, ping_interval, discoveries, places: Mutex::default() })
+        let (warnings, places) = Default::default();
+        Arc::new(Self { volumes, portals, sessions, ping_interval, warnings, discoveries, places })
     }
 
     /// Runs a connection to its end, on the calling core.

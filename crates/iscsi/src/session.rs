@@ -3,9 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::task::Context;
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use weft_socket::{Closed, Piece, Protocol, SendQueue, Step};
+use weft_socket::{Closed, Piece, Protocol, SendQueue, Share, Step};
 
 use crate::discovery::Exchange;
 use crate::limits::{PINGS_MAX, UNSENT_BYTES_MAX};
@@ -182,7 +183,9 @@ impl<'a> Session<'a> {
         let rejected = Bytes::copy_from_slice(header);
         self.link.send(Reject { reason, task_tag: NO_TAG, numbers: self.numbers(true) }, &[rejected]);
         let Fault::Fatal(_, reason) = fault else { return Step::Done };
-        tracing::warn!("closing the iSCSI session from {}: {reason}", self.address);
+        if self.server.warnings.may_log() {
+            tracing::warn!("closing the iSCSI session from {}: {reason}", self.address);
+        }
         self.tasks.abort_all();
         Step::Last
     }
@@ -218,6 +221,18 @@ impl<'a> Protocol for Session<'a> {
             Request::Management { unit, task_tag, resets } => Box::pin(self.manage(unit, task_tag, resets)).await,
             Request::Logout { task_tag } => Box::pin(self.log_out(task_tag)).await,
         }
+    }
+
+    fn share(&self) -> Option<&Share> {
+        self.unit.map(|unit| unit.listing().share())
+    }
+
+    fn work_bytes(&self, request: &Request<'a>) -> usize {
+        if let Request::Command(_, job) = request { job.work_bytes() } else { 0 }
+    }
+
+    fn note_unread(&self, time: Duration) {
+        self.unit.iter().for_each(|unit| unit.note_unread(time));
     }
 
     fn begin_turn(&self) -> Result<(), Closed> {

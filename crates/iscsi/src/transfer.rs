@@ -25,6 +25,16 @@ pub struct Job {
     requests: u32,
 }
 
+impl Job {
+    pub fn work_bytes(&self) -> usize {
+        match self.operation {
+            Ok(Operation::Verify { bytes, .. }) => bytes as usize,
+            Ok(Operation::WriteSame { bytes, has_pattern: true, .. }) => bytes as usize,
+            _ => 0,
+        }
+    }
+}
+
 impl Command {
     fn offered_bytes(&self) -> u32 {
         if self.writes { self.expected_bytes } else { 0 }
@@ -91,7 +101,9 @@ impl<'a> Session<'a> {
         }
         let operation = job.operation?;
         let bytes = operation.accepted_bytes(job.command.offered_bytes())? as usize;
-        let lease = if job.lease_bytes > 0 { Some(Box::pin(self.memory.lease(job.lease_bytes)).await) } else { None };
+        let share = unit.listing().share();
+        let lease =
+            if job.lease_bytes > 0 { Some(Box::pin(self.memory.lease(share, job.lease_bytes)).await) } else { None };
         let mut data = std::mem::take(&mut job.data);
         if data.len() < bytes {
             data = Box::pin(self.solicit(job, data, bytes)).await?;

@@ -6,6 +6,7 @@
 mod farewell;
 mod handshake;
 mod limits;
+mod long_read;
 mod reply;
 mod server;
 mod session;

@@ -13,3 +13,6 @@ pub const MESSAGE_BYTES_MAX: usize = 256;
 /// How long after a client's DISC its changes may still begin, if it has closed its side of a TCP connection. It takes
 /// longer to give up on one node and write through another.
 pub const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
+/// Of one read, in memory at a time. A longer one is sent as it is read. Linux and qemu-img ask for less by default.
+pub const HELD_PIECES_MAX: usize = 4;
+pub const HELD_BYTES_MAX: usize = HELD_PIECES_MAX * weft_socket::PIECE_BYTES;

@@ -1,7 +1,7 @@
 //! Encodes the outcome of a request as one simple reply or one chunk.
 
 use weft_socket::{Closed, SendQueue};
-use weft_volume::{Chunks, Error, Run};
+use weft_volume::{Chunks, Error, PieceError, Run};
 
 use crate::handshake::ALLOCATION_CONTEXT;
 use crate::limits::MESSAGE_BYTES_MAX;
@@ -27,6 +27,12 @@ impl From<Error> for Fault {
     }
 }
 
+impl PieceError for Fault {
+    fn is_ended(&self) -> bool {
+        matches!(self, Self::Volume(error) if error.is_ended())
+    }
+}
+
 pub struct Reply<'a> {
     pub output: &'a mut SendQueue,
     pub request: &'a Request,
@@ -36,16 +42,12 @@ pub struct Reply<'a> {
 impl Reply<'_> {
     /// Fails if there must be no reply.
     pub fn send(mut self, outcome: Result<Answer, Fault>) -> Result<(), Closed> {
-        let Request { command, offset, length, .. } = *self.request;
+        let command = self.request.command;
         match outcome {
             Ok(Answer::Done) if self.is_structured && command == command::READ => self.chunk(chunk::NONE, &[], 0),
             Ok(Answer::Done) => self.simple(0),
             Ok(Answer::Data(data)) => {
-                if self.is_structured {
-                    self.chunk(chunk::OFFSET_DATA, &DataHead { offset }.encode(), length as usize);
-                } else {
-                    self.simple(0);
-                }
+                self.begin_data(chunk_flag::DONE);
                 self.output.share(&data);
             }
             Ok(Answer::Map(runs)) => {
@@ -70,6 +72,17 @@ impl Reply<'_> {
             }
         }
         Ok(())
+    }
+
+    /// What precedes all the data of a read. Without DONE in `flags`, a structured reply needs another chunk.
+    pub fn begin_data(&mut self, flags: u16) {
+        if !self.is_structured {
+            return self.simple(0);
+        }
+        let Request { cookie, offset, length, .. } = *self.request;
+        let length = DataHead::BYTES as u32 + length;
+        self.output.put(&Chunk { flags, kind: chunk::OFFSET_DATA, cookie, length }.encode());
+        self.output.put(&DataHead { offset }.encode());
     }
 
     fn error(&mut self, error: u32, text: &str) {

@@ -5,13 +5,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::Duration;
 
-use weft_socket::{Closed, PIECE_BYTES, Piece, Protocol, SendQueue, Step};
-use weft_volume::{Error, REQUEST_BYTES_MAX};
+use tokio::sync::Mutex;
+use weft_socket::{Closed, PIECE_BYTES, Piece, Protocol, SendQueue, Share, Step};
+use weft_volume::{Error, REQUEST_BYTES_MAX, merge};
 
 use crate::farewell::Farewell;
 use crate::handshake::Terms;
-use crate::limits::EXTENTS_MAX;
+use crate::limits::{EXTENTS_MAX, HELD_BYTES_MAX};
+use crate::long_read;
 use crate::reply::{Answer, Fault, Reply};
 use crate::wire::command::{BLOCK_STATUS, CACHE, DISC, FLUSH, READ, TRIM, WRITE, WRITE_ZEROES};
 use crate::wire::command_flag::{DF, FAST_ZERO, FUA, NO_HOLE, REQ_ONE};
@@ -25,28 +28,34 @@ pub struct Session<'a> {
     arriving: RefCell<Option<Rc<LongWrite>>>,
     /// The client was seen to be connected in this turn.
     is_seen: Cell<bool>,
+    /// Held by a long read while it replies,
+    floor: Mutex<()>,
+    /// and how many have it or wait for it.
+    long_reads: Cell<usize>,
 }
 
 struct LongWrite {
     unfinished_bytes: Cell<usize>,
-    /// The first one. No more pieces are written after it.
-    fault: RefCell<Option<Fault>>,
+    /// No more pieces are written after a fault.
+    outcome: RefCell<Result<(), Fault>>,
 }
 
 pub struct Job {
     piece: Piece<Request>,
     whole: Option<Rc<LongWrite>>,
+    refusal: Option<Fault>,
 }
 
 impl<'a> Session<'a> {
     pub fn new(terms: &'a Terms, farewell: &'a Farewell) -> Self {
-        Self { terms, farewell, output: RefCell::default(), arriving: RefCell::default(), is_seen: Cell::new(false) }
+        let (output, arriving, is_seen, floor, long_reads) = Default::default();
+        Self { terms, farewell, output, arriving, is_seen, floor, long_reads }
     }
 
     /// Whatever can be refused without the volume's owner. The most that the reply needs otherwise.
     fn check(&self, request: &Request) -> Result<usize, Fault> {
         let (flags, reply_bytes) = match request.command {
-            READ => (if self.terms.is_structured { DF } else { 0 }, request.length as usize),
+            READ => (if self.terms.is_structured { DF } else { 0 }, HELD_BYTES_MAX.min(request.length as usize)),
             WRITE | FLUSH | TRIM => (0, 0),
             WRITE_ZEROES => (NO_HOLE | FAST_ZERO, 0),
             CACHE => (0, PIECE_BYTES.min(request.length as usize)),
@@ -55,15 +64,16 @@ impl<'a> Session<'a> {
             BLOCK_STATUS => (REQ_ONE, EXTENTS_MAX * Extent::BYTES),
             _ => Err(Fault::Invalid("the command is unknown"))?,
         };
-        let size_bytes = || self.terms.attachment.listing().description().size_bytes;
         if request.flags & !(flags | FUA) != 0 {
             Err(Fault::Invalid("the command has a flag that is not valid for it"))
         } else if request.length > REQUEST_BYTES_MAX && matches!(request.command, READ | WRITE) {
             Err(Error::TooLarge.into())
-        } else if request.length as usize > PIECE_BYTES
-            && request.offset.saturating_add(request.length.into()) > size_bytes()
-        {
-            Err(Error::OutOfRange.into())
+        } else if request.length as usize > PIECE_BYTES {
+            self.terms
+                .attachment
+                .pieces(request.offset, request.length.into(), u64::MAX)
+                .map(|_| reply_bytes)
+                .map_err(Fault::from)
         } else {
             Ok(reply_bytes)
         }
@@ -74,7 +84,7 @@ impl<'a> Session<'a> {
         arriving.take_if(|_| piece.at == 0);
         let begin = || {
             let unfinished_bytes = Cell::new(piece.head.length as usize);
-            Rc::new(LongWrite { unfinished_bytes, fault: self.check(&piece.head).err().into() })
+            Rc::new(LongWrite { unfinished_bytes, outcome: self.check(&piece.head).map(drop).into() })
         };
         arriving.get_or_insert_with(begin).clone()
     }
@@ -88,9 +98,9 @@ impl<'a> Session<'a> {
             // No write goes to the place of an earlier one, so stored zeros would promise no more than a hole does.
             TRIM | WRITE_ZEROES => attachment.zero(offset, length.into()).await?,
             CACHE => {
-                for done in (0..length.min(REQUEST_BYTES_MAX)).step_by(PIECE_BYTES) {
-                    attachment.read(offset + u64::from(done), (length - done).min(PIECE_BYTES as u32)).await?;
-                }
+                let piece =
+                    |done: u64, bytes: u32| async move { attachment.read(offset + done, bytes).await.map(drop) };
+                Box::pin(attachment.in_pieces(offset, length.min(REQUEST_BYTES_MAX), 1, piece)).await?;
             }
             BLOCK_STATUS => {
                 let mut runs = attachment.map(offset, length.into()).await?;
@@ -108,8 +118,12 @@ impl<'a> Session<'a> {
         self.is_seen.get()
     }
 
-    fn reply(&self, request: &Request, outcome: Result<Answer, Fault>) -> Result<(), Closed> {
-        Reply { output: &mut self.output.borrow_mut(), request, is_structured: self.terms.is_structured }.send(outcome)
+    async fn read_long(&self, request: &Request) -> Result<(), Closed> {
+        self.long_reads.update(|count| count + 1);
+        let _floor = self.floor.lock().await;
+        long_read::send(self.terms, &self.output, request).await?;
+        self.long_reads.update(|count| count - 1);
+        Ok(())
     }
 }
 
@@ -128,37 +142,54 @@ impl Protocol for Session<'_> {
         Ok(())
     }
 
+    fn share(&self) -> Option<&Share> {
+        Some(self.terms.attachment.listing().share())
+    }
+
+    fn work_bytes(&self, job: &Job) -> usize {
+        if job.piece.head.command == CACHE { job.piece.head.length as usize } else { 0 }
+    }
+
+    fn note_unread(&self, time: Duration) {
+        self.terms.attachment.note_unread(time);
+    }
+
     fn accept(&self, piece: Piece<Request>) -> Result<Step<Job>, Closed> {
         if piece.head.command == DISC {
             self.farewell.hear();
             return Ok(Step::Last);
         } else if piece.head.command == WRITE && piece.head.length as usize > PIECE_BYTES {
-            return Ok(Step::Run { request: Job { whole: Some(self.whole_of(&piece)), piece }, reply_bytes: 0 });
+            let request = Job { whole: Some(self.whole_of(&piece)), piece, refusal: None };
+            return Ok(Step::Run { request, reply_bytes: 0 });
         }
-        match self.check(&piece.head) {
-            Ok(reply_bytes) => Ok(Step::Run { request: Job { piece, whole: None }, reply_bytes }),
-            Err(fault) => self.reply(&piece.head, Err(fault)).map(|()| Step::Done),
-        }
+        let checked = self.check(&piece.head);
+        let reply_bytes = *checked.as_ref().unwrap_or(&0);
+        Ok(Step::Run { request: Job { piece, whole: None, refusal: checked.err() }, reply_bytes })
     }
 
-    async fn answer(&self, Job { piece, whole }: &mut Job) -> Result<(), Closed> {
-        if matches!(piece.head.command, WRITE | TRIM | WRITE_ZEROES) && !self.seems_connected() {
+    async fn answer(&self, Job { piece, whole, refusal }: &mut Job) -> Result<(), Closed> {
+        let request = &piece.head;
+        if matches!(request.command, WRITE | TRIM | WRITE_ZEROES) && !self.seems_connected() {
             self.farewell.wait().await?;
         }
-        let earlier = whole.as_ref().and_then(|whole| whole.fault.borrow().clone());
+        let earlier = refusal.take().or_else(|| whole.as_ref()?.outcome.borrow().clone().err());
         let mut outcome = match earlier {
             Some(fault) => Err(fault),
+            None if request.command == READ && request.length as usize > HELD_BYTES_MAX => {
+                return Box::pin(self.read_long(request)).await;
+            }
             None => self.perform(piece).await.map_err(Fault::from),
         };
         if let Some(whole) = whole {
-            let mut fault = whole.fault.borrow_mut();
-            *fault = fault.take().or(outcome.err());
+            let mut merged = whole.outcome.borrow_mut();
+            *merged = merge([merged.clone(), outcome.map(drop)]);
             whole.unfinished_bytes.update(|bytes| bytes - piece.payload.len());
             if whole.unfinished_bytes.get() > 0 {
                 return Ok(());
             }
-            outcome = fault.take().map_or(Ok(Answer::Done), Err);
+            outcome = merged.clone().map(|()| Answer::Done);
         }
-        self.reply(&piece.head, outcome)
+        let _floor = if self.long_reads.get() > 0 { Some(Box::pin(self.floor.lock()).await) } else { None };
+        Reply { output: &mut self.output.borrow_mut(), request, is_structured: self.terms.is_structured }.send(outcome)
     }
 }

@@ -42,8 +42,6 @@ pub(crate) const WAITING_STEPS_MAX: usize = 128;
 pub(crate) const OPEN_ATTEMPTS_MAX: usize = 16;
 /// For one call to a client. It must end before the round of recalls that it is part of.
 pub(crate) const CALLBACK_TIMEOUT: Duration = Duration::from_secs(3);
-/// A damaged file can be read many times a second.
-pub(crate) const FAULT_LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// For one exchange with the machine's rpcbind.
 pub(crate) const RPCBIND_TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -4,26 +4,26 @@
 //! faster (a deeper pipeline, a larger read) it takes without waiting, and never from the last quarter. So those who
 //! wait cannot hold all the memory, and under pressure every connection still gets one request at a time.
 //!
-//! Newcomers join that queue one by one, so a crowd of them that will stall hardly delays the clients at work.
+//! A connection to a volume must first find room in that volume's [`Share`].
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Buf;
-use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::SendQueue;
-use crate::limits::{ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, FORWARDED_RESERVE_BYTES, PATIENCE_MAX, PATIENCE_MIN};
+use crate::limits::{
+    ALLOWANCE_BYTES, CONNECTION_BYTES_MAX, FORWARDED_RESERVE_BYTES, OVERDRAFT_BYTES_MIN, PATIENCE_MAX, PATIENCE_MIN,
+};
+use crate::line::Line;
+use crate::{Closed, Portion, SendQueue, Share};
 
 pub struct Budget {
     total_bytes: usize,
     free: Semaphore,
     forwarded_reserve: Semaphore,
-    /// Held by the one newcomer that is in the queue.
-    turnstile: Mutex<()>,
-    /// What the queue and the newcomers wait for.
-    wanted_bytes: AtomicUsize,
+    overdraft: Semaphore,
+    line: Line,
 }
 
 impl Budget {
@@ -32,8 +32,8 @@ impl Budget {
             total_bytes,
             free: Semaphore::new(total_bytes),
             forwarded_reserve: Semaphore::new(FORWARDED_RESERVE_BYTES),
-            turnstile: Mutex::new(()),
-            wanted_bytes: AtomicUsize::new(0),
+            overdraft: Semaphore::new(total_bytes.max(OVERDRAFT_BYTES_MIN)),
+            line: Line::default(),
         }
     }
 
@@ -50,13 +50,33 @@ impl Budget {
         self.forwarded_reserve.acquire_many(bytes).await.expect("the semaphore is never closed")
     }
 
+    /// For a connection that can neither be covered nor wait, since it must read on to finish what it has.
+    pub fn overdraw(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Closed> {
+        self.overdraft.try_acquire_many(bytes as u32).map_err(|_| Closed::Overdrawn)
+    }
+
     /// For what only makes a connection faster. It is never from the last quarter.
-    pub fn spare(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+    fn spare(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
         self.can_spare(bytes).then(|| self.free.try_acquire_many(bytes as u32).ok()).flatten()
     }
 
+    /// What connections can spare, if the volume has room for it in its share.
+    pub fn spare_for<'a>(&'a self, share: &'a Share, bytes: usize) -> Option<(SemaphorePermit<'a>, Portion<'a>)> {
+        let mut portion = Portion::new(share);
+        portion.try_grow(bytes, self.share_bytes_max(bytes), false).then(|| self.spare(bytes))?.zip(Some(portion))
+    }
+
     fn can_spare(&self, bytes: usize) -> bool {
-        self.used_bytes() + bytes <= self.total_bytes / 4 * 3
+        bytes <= self.spare_bytes()
+    }
+
+    fn spare_bytes(&self) -> usize {
+        (self.total_bytes / 4 * 3).saturating_sub(self.used_bytes())
+    }
+
+    /// What a share may have after it has taken `bytes`: as much as it leaves to spare.
+    fn share_bytes_max(&self, bytes: usize) -> usize {
+        self.spare_bytes().saturating_sub(bytes)
     }
 }
 
@@ -67,6 +87,10 @@ pub struct Account<'a> {
     output: &'a RefCell<SendQueue>,
     charged_bytes: &'a Cell<usize>,
     grant: SemaphorePermit<'a>,
+    /// The grant again, as its volume counts it.
+    portion: Option<Portion<'a>>,
+    /// What it holds beyond the grant.
+    overdraft: Option<SemaphorePermit<'a>>,
     /// It has never had essential memory. One that has, and asks again, has finished what that was for.
     newcomer: bool,
 }
@@ -84,9 +108,14 @@ impl Drop for Charge<'_> {
 }
 
 impl<'a> Account<'a> {
-    pub fn new(budget: &'a Budget, output: &'a RefCell<SendQueue>, charged_bytes: &'a Cell<usize>) -> Self {
+    pub fn new(
+        budget: &'a Budget,
+        share: Option<&'a Share>,
+        output: &'a RefCell<SendQueue>,
+        charged_bytes: &'a Cell<usize>,
+    ) -> Self {
         let grant = budget.free.try_acquire_many(0).expect("the semaphore is never closed");
-        Self { budget, output, charged_bytes, grant, newcomer: true }
+        Self { budget, output, charged_bytes, grant, portion: share.map(Portion::new), overdraft: None, newcomer: true }
     }
 
     pub fn charge(&self, bytes: usize) -> Charge<'a> {
@@ -102,6 +131,9 @@ impl<'a> Account<'a> {
         }
         let spare = || self.budget.can_spare(missing);
         let covered = (essential || (self.held_bytes() + bytes <= CONNECTION_BYTES_MAX && spare()))
+            && self.portion.as_mut().is_none_or(|portion| {
+                portion.try_grow(self.grant.num_permits() + missing, self.budget.share_bytes_max(missing), essential)
+            })
             && self.budget.free.try_acquire_many(missing as u32).map(|more| self.grant.merge(more)).is_ok();
         self.newcomer &= !(covered && essential);
         covered
@@ -109,30 +141,40 @@ impl<'a> Account<'a> {
 
     /// Waits until `bytes` more are covered.
     pub async fn wait(&mut self, bytes: usize) {
-        struct Wanted<'a>(&'a AtomicUsize, usize);
-        impl Drop for Wanted<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(self.1, Relaxed);
-            }
+        let (missing, newcomer) = (self.missing_bytes(bytes, true), std::mem::take(&mut self.newcomer));
+        if let Some(portion) = &mut self.portion {
+            portion.grow(self.grant.num_permits() + missing, || self.budget.share_bytes_max(missing), newcomer).await;
         }
-        let missing = self.missing_bytes(bytes, true);
-        self.budget.wanted_bytes.fetch_add(missing, Relaxed);
-        let _wanted = Wanted(&self.budget.wanted_bytes, missing);
-        let _turn = if std::mem::take(&mut self.newcomer) { Some(self.budget.turnstile.lock().await) } else { None };
+        let _place = self.budget.line.join(missing, newcomer).await;
         self.grant.merge(self.budget.free.acquire_many(missing as u32).await.expect("the semaphore is never closed"));
+    }
+
+    /// Covers what it holds, or else counts that against the overdraft of all connections.
+    pub(crate) fn overdraw(&mut self) -> Result<(), Closed> {
+        let uncovered = if self.cover(0, false) { 0 } else { self.missing_bytes(0, false) };
+        if uncovered != self.overdraft.as_ref().map_or(0, SemaphorePermit::num_permits) {
+            self.overdraft = None;
+            self.overdraft = Some(self.budget.overdraw(uncovered)?);
+        }
+        Ok(())
     }
 
     /// Gives back what covers nothing.
     pub fn settle(&mut self) {
         let needed = self.held_bytes().saturating_sub(ALLOWANCE_BYTES);
         drop(self.grant.split(self.grant.num_permits().saturating_sub(needed)));
+        if let Some(portion) = &mut self.portion {
+            portion.shrink(self.grant.num_permits());
+        }
     }
 
     /// How long the peer may stall, if this holds shared memory and that is scarce. The longer the queue, the sooner
     /// it moves, since it may be full of peers that will stall in their turn.
     pub fn patience(&self) -> Option<Duration> {
-        let (total, wanted) = (self.budget.total_bytes, self.budget.wanted_bytes.load(Relaxed));
-        let scarce = self.grant.num_permits() > 0 && self.budget.used_bytes() > total / 2;
+        let in_share = self.portion.as_ref().map_or(0, |portion| portion.share.line.wanted_bytes());
+        // A share has about a third of the budget, so its line moves that much slower.
+        let (total, wanted) = (self.budget.total_bytes, self.budget.line.wanted_bytes() + 3 * in_share);
+        let scarce = self.grant.num_permits() > 0 && (self.budget.used_bytes() > total / 2 || in_share > 0);
         scarce.then(|| PATIENCE_MAX.mul_f64(total as f64 / (total + wanted) as f64).max(PATIENCE_MIN))
     }
 

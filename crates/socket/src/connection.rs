@@ -14,15 +14,17 @@ use futures_util::future::{AbortRegistration, Abortable};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::task::yield_now;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use crate::budget::{Account, Charge};
 use crate::inbox::{Inbox, Pause, Received};
 use crate::limits::{
     CONNECTION_REQUESTS_MAX, REPLY_HEAD_BYTES, SMALL_BYTES, STALL_TICK, TURN_REPLY_BYTES, TURN_REQUESTS_MAX,
+    TURN_WORK_BYTES,
 };
 use crate::outbox::Outbox;
 use crate::roster::Seat;
+use crate::stall::Stall;
 use crate::{Closed, Connections, Framer, Protocol, Socket, Step};
 
 /// The head of a large record, and then its body.
@@ -43,14 +45,17 @@ pub async fn run<P: Protocol>(
         seat,
         outbox: Outbox::new(socket, protocol.output())?,
         inbox: Inbox::new(socket, framer),
-        account: Account::new(&connections.budget, protocol.output(), &charged_bytes),
+        account: Account::new(&connections.budget, protocol.share(), protocol.output(), &charged_bytes),
         // Both are captured whole, so that their charges last until the request ends.
         launch: |mut accepted, charge| async move {
             let (Accepted { request, .. }, _) = (&mut accepted, &charge);
             protocol.answer(request).await
         },
         next: None,
+        held_since: None,
         parked: FuturesUnordered::new(),
+        has_expected: false,
+        supply: Stall::default(),
         tick: None,
         stall_timeout: connections.stall_timeout,
     };
@@ -73,7 +78,13 @@ struct Connection<'a, P: Protocol, C, L, F> {
     launch: L,
     /// Received, but not started for want of memory.
     next: Option<Accepted<'a, P::Request>>,
+    /// Since when it has been full or short of memory, and has started no request.
+    held_since: Option<Instant>,
     parked: FuturesUnordered<Pin<Box<F>>>,
+    /// It has been read whatever memory was left, so it may hold more than the budget covers.
+    has_expected: bool,
+    /// Of the data that requests wait for. No other record ends it.
+    supply: Stall,
     /// Runs while the peer is waited for.
     tick: Option<Pin<Box<Sleep>>>,
     stall_timeout: Duration,
@@ -107,14 +118,26 @@ where
         let ticked = self.tick.take_if(|tick| tick.poll_unpin(context).is_ready()).is_some();
         self.outbox.begin_turn();
         self.resume(context)?;
+        // Only here, where a request that needs more has asked for it.
+        if !self.protocol.is_expecting() {
+            self.supply.end();
+        }
         let parked_before = self.parked.len();
         let pause = self.take_in(context)?;
+        match pause {
+            Pause::Full | Pause::Memory(_) => _ = self.held_since.get_or_insert_with(Instant::now),
+            _ => self.end_hold(),
+        }
         if P::DROPS_ABANDONED && self.inbox.is_abandoned {
             return Poll::Ready(Err(Closed::Abandoned));
         }
         let finished = self.parked.len() > parked_before && self.resume(context)?;
         self.protocol.end_turn(context);
         let sent = self.outbox.end_turn(self.inbox.socket, context, ticked)?;
+        if self.has_expected {
+            self.supply.moved(self.protocol.take_supplied_bytes());
+            self.account.overdraw()?;
+        }
         self.account.settle();
 
         // A peer can keep its socket full of empty fragments, and still never finish its record.
@@ -122,7 +145,8 @@ where
             matches!(pause, Pause::Peer | Pause::Turn) && (self.inbox.is_midway() || self.protocol.is_expecting());
         let sending = self.outbox.unsent_bytes() > 0;
         if ticked {
-            let stall = self.inbox.stall.tick(receiving).max(self.outbox.stall.tick(sending));
+            let withheld = self.supply.tick(receiving && self.protocol.is_expecting());
+            let stall = self.inbox.stall.tick(receiving).max(self.outbox.stall.tick(sending)).max(withheld);
             if stall > self.stall_timeout || self.account.patience().is_some_and(|patience| stall > patience) {
                 return Poll::Ready(Err(Closed::Stalled));
             }
@@ -137,6 +161,12 @@ where
             _ if sent && sending => Pause::Turn,
             _ => return Poll::Pending,
         }))
+    }
+
+    fn end_hold(&mut self) {
+        if let Some(since) = self.held_since.take() {
+            self.protocol.note_unread(since.elapsed());
+        }
     }
 
     fn is_idle(&self) -> bool {
@@ -160,11 +190,13 @@ where
     fn take_in(&mut self, context: &mut Context) -> Result<Pause, Closed> {
         let unsent_bytes_max = self.outbox.unsent_bytes() + TURN_REPLY_BYTES;
         let mut spare: Option<Pin<Box<F>>> = None;
+        let mut work_bytes = 0;
         for started in 0..TURN_REQUESTS_MAX {
             let expecting = self.protocol.is_expecting();
+            self.has_expected |= expecting;
             if self.parked.len() >= CONNECTION_REQUESTS_MAX && !expecting {
                 return Ok(Pause::Full);
-            } else if self.outbox.unsent_bytes() >= unsent_bytes_max {
+            } else if self.outbox.unsent_bytes() >= unsent_bytes_max || work_bytes >= TURN_WORK_BYTES {
                 break;
             }
             let (idle, reads_max) = (self.is_idle(), if started == 0 { TURN_READS_MAX } else { 0 });
@@ -189,6 +221,8 @@ where
             // A protocol may box a part of its future, of about the same size again.
             let bytes = 2 * size_of::<F>() + REPLY_HEAD_BYTES + request.reply_bytes;
             if self.account.cover(bytes, idle) || (idle && small_reply) || expecting {
+                self.end_hold();
+                work_bytes += self.protocol.work_bytes(&request.request);
                 self.start(request, bytes, &mut spare)?;
             } else {
                 self.next = Some(request);

@@ -10,12 +10,15 @@ mod connections;
 mod framer;
 mod inbox;
 mod limits;
+mod line;
 mod outbox;
 mod protocol;
 mod queue;
 mod roster;
+mod share;
 mod socket;
 mod stall;
+mod throttle;
 
 pub use budget::{Account, Budget, Charge};
 pub use connections::Connections;
@@ -25,5 +28,7 @@ pub use limits::{
     REPLY_HEAD_BYTES, SMALL_BYTES, STALL_TIMEOUT, STOP_TIMEOUT,
 };
 pub use protocol::{Closed, Protocol, Step};
-pub use queue::SendQueue;
-pub use socket::{Socket, Stream};
+pub use queue::{Leased, SendQueue};
+pub use share::{Portion, Share};
+pub use socket::{Hangup, Socket, Stream};
+pub use throttle::Throttle;

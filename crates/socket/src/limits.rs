@@ -15,17 +15,22 @@ pub const REPLY_HEAD_BYTES: usize = 512;
 /// Kept for requests that other nodes forward: two of the largest. Without it, two nodes whose clients wait for each
 /// other's data would stop.
 pub(crate) const FORWARDED_RESERVE_BYTES: usize = 2 * (PIECE_BYTES + 2 * SMALL_BYTES);
+/// What connections that must be read on may together hold beyond the budget: as much as that has, and at least this,
+/// which is a few of them with full queues.
+pub(crate) const OVERDRAFT_BYTES_MIN: usize = 4 * CONNECTION_BYTES_MAX;
 /// A longer payload is received in pieces, so that it needs no more memory at once. A shard writes as much in one step.
 pub const PIECE_BYTES: usize = 1 << 20;
 
 /// Of one read from a socket, which holds the requests of a deep queue.
 pub(crate) const RECEIVE_BYTES: usize = 128 << 10;
-/// From here on a record is worth a read call of its own, straight into its buffer.
+/// From here on a record is worth an aligned buffer of its own, and a read call straight into that.
 pub const LARGE_RECORD_BYTES: usize = 32 << 10;
 /// A connection lets the core's other tasks run after starting this many requests,
 pub(crate) const TURN_REQUESTS_MAX: usize = 64;
-/// or after encoding this much, which is still in the processor's cache when it is sent.
+/// or after encoding this much, which is still in the processor's cache when it is sent,
 pub(crate) const TURN_REPLY_BYTES: usize = 512 << 10;
+/// or after starting requests that go through this much without sending it.
+pub(crate) const TURN_WORK_BYTES: usize = PIECE_BYTES;
 
 /// The kernel would take megabytes, outside the budget, for each peer that never reads. It gets only this much,
 pub(crate) const PROBATION_UNSENT_BYTES: u32 = 128 << 10;
@@ -51,3 +56,5 @@ pub const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 pub const HANDSHAKES_MAX: usize = 256;
 /// A handshake takes a few round trips, some of which may have to be repeated.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Between messages that clients cause. A stranger can knock, and a damaged file be read, many times a second.
+pub(crate) const LOG_INTERVAL: Duration = Duration::from_secs(1);

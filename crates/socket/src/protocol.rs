@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::error::Error;
 use std::io;
 use std::task::Context;
+use std::time::Duration;
 
-use crate::SendQueue;
+use crate::{SendQueue, Share};
 
 /// One connection's side of a protocol. All of it runs in one task, so its state needs only cells.
 #[expect(async_fn_in_trait, reason = "a connection stays on its core")]
@@ -26,6 +27,20 @@ pub trait Protocol {
     /// Polled at once, and parked only if it waits. It may be dropped at any point.
     async fn answer(&self, request: &mut Self::Request) -> Result<(), Closed>;
 
+    /// The part of the budget that it has in common with the other connections to its volume.
+    fn share(&self) -> Option<&Share> {
+        None
+    }
+
+    /// The data that a request goes through without receiving or sending it.
+    fn work_bytes(&self, _request: &Self::Request) -> usize {
+        0
+    }
+
+    /// The connection goes on after `time` in which it could take in no request. The peer may have given up on those
+    /// that follow, and its close be stuck behind them.
+    fn note_unread(&self, _time: Duration) {}
+
     /// Before any of a turn's requests run. An error closes the connection at once.
     fn begin_turn(&self) -> Result<(), Closed> {
         Ok(())
@@ -34,10 +49,15 @@ pub trait Protocol {
     /// Before a turn's output is sent: the place for messages that answer nothing. The waker starts another turn.
     fn end_turn(&self, _context: &mut Context) {}
 
-    /// Whether a request in flight waits for more records. The peer then counts as stalled while it sends none, and is
-    /// read whatever memory is left. So the protocol must bound what comes meanwhile, and cover it from the budget.
+    /// Whether a request in flight waits for more records. The peer then counts as stalled while it sends none of
+    /// those, and is read whatever memory is left. What the budget cannot cover meanwhile is an overdraft.
     fn is_expecting(&self) -> bool {
         false
+    }
+
+    /// How much of the expected data has come since the last call.
+    fn take_supplied_bytes(&self) -> usize {
+        0
     }
 }
 
@@ -59,6 +79,8 @@ pub enum Closed {
     Socket(#[from] io::Error),
     #[error("the peer stalled")]
     Stalled,
+    #[error("it needs more memory than the node has left")]
+    Overdrawn,
     #[error("the peer has gone")]
     Abandoned,
     #[error("its place was needed, or the server stopped")]

@@ -111,3 +111,21 @@ impl Buf for SendQueue {
         }
     }
 }
+
+/// A payload that keeps something, such as a permit, until the socket has taken it.
+pub struct Leased<T> {
+    data: Bytes,
+    _lease: T,
+}
+
+impl<T: Send + 'static> Leased<T> {
+    pub fn attach(data: &mut Bytes, lease: T) {
+        *data = Bytes::from_owner(Self { data: std::mem::take(data), _lease: lease });
+    }
+}
+
+impl<T> AsRef<[u8]> for Leased<T> {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}

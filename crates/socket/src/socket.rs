@@ -58,13 +58,13 @@ impl Socket {
     ///
     /// Over TCP, a peer that has only stopped sending looks like one that has gone, and counts as such.
     pub fn is_connected(&mut self) -> io::Result<Box<dyn Fn() -> bool + Send + Sync>> {
-        let gone = if matches!(self.kind, Kind::Tcp(_)) { PollFlags::RDHUP } else { PollFlags::HUP };
-        self.probe(move |socket| is_without(socket, gone))
+        let gone = if matches!(self.kind, Kind::Tcp(_)) { Hangup::Sending } else { Hangup::Whole };
+        self.probe(move |socket| !gone.has_happened(socket))
     }
 
     /// Tells on any thread whether a TCP peer's last bytes arrived within `time`, and it has not reset the connection.
     pub fn has_sent_within(&mut self, time: Duration) -> io::Result<Box<dyn Fn() -> bool + Send + Sync>> {
-        self.probe(move |socket| is_without(socket, PollFlags::HUP) && silence(socket).is_some_and(|it| it < time))
+        self.probe(move |socket| !Hangup::Whole.has_happened(socket) && silence(socket).is_some_and(|it| it < time))
     }
 
     fn probe(
@@ -130,9 +130,21 @@ impl AsFd for Socket {
     }
 }
 
-/// Whether the socket shows neither these events nor an error.
-fn is_without(socket: &OwnedFd, events: PollFlags) -> bool {
-    retry_on_intr(|| poll(&mut [PollFd::new(socket, events)], Some(&Timespec::default()))) == Ok(0)
+/// How far a peer has closed its connection.
+#[derive(Clone, Copy)]
+pub enum Hangup {
+    /// It sends no more. That is all that TCP tells of a close, and ends a protocol that has no farewell.
+    Sending,
+    /// It does not listen either: it has closed a Unix socket, or reset a TCP connection.
+    Whole,
+}
+
+impl Hangup {
+    /// Asks the kernel, so unread input does not hide it. An error counts too.
+    pub fn has_happened(self, socket: impl AsFd) -> bool {
+        let events = if matches!(self, Self::Sending) { PollFlags::RDHUP } else { PollFlags::HUP };
+        retry_on_intr(|| poll(&mut [PollFd::new(&socket, events)], Some(&Timespec::default()))) != Ok(0)
+    }
 }
 
 /// How long ago the kernel last received data on a TCP socket.

@@ -3,16 +3,13 @@
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
-use futures_util::{StreamExt, stream};
-use tokio::task::yield_now;
 use weft_disk::Buffer;
-use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, PIECE_BYTES, REQUEST_BYTES_MAX, SECTOR_BYTES};
+use weft_socket::LARGE_RECORD_BYTES;
+use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, PIECE_BYTES, PieceError, REQUEST_BYTES_MAX, SECTOR_BYTES};
 
 use crate::chain::Chain;
 use crate::error::Closed;
-use crate::limits::{
-    LARGE_WRITE_BYTES, PIECES_AT_ONCE, QUEUES_MAX, SEGMENT_BYTES_MAX, SEGMENTS_MAX, ZEROED_SECTORS_MAX,
-};
+use crate::limits::{PIECES_AT_ONCE, QUEUES_MAX, SEGMENT_BYTES_MAX, SEGMENTS_MAX, ZEROED_SECTORS_MAX};
 use crate::memory::{Log, Memory};
 use crate::wire::CONFIG_BYTES_MAX;
 
@@ -74,8 +71,8 @@ enum Failure {
 
 const INVALID: Failure = Failure::Status(S_IOERR);
 
-impl Failure {
-    fn is_closed(&self) -> bool {
+impl PieceError for Failure {
+    fn is_ended(&self) -> bool {
         matches!(self, Self::Closed(_))
     }
 }
@@ -191,27 +188,15 @@ impl Request<'_> {
         Ok(())
     }
 
-    /// Waits for every piece, so that none lands after a failure was reported.
     async fn transfer_pieces(self, kind: u32, offset: u64, bytes: usize) -> Result<(), Failure> {
-        if offset.saturating_add(bytes as u64) > self.disk.listing().description().size_bytes {
-            return Err(INVALID);
-        }
-        let piece = |start: usize| async move {
-            let result = self.transfer(kind, offset, start..bytes.min(start + PIECE_BYTES as usize)).await;
-            // Or a cached read would hold the core for all its pieces.
-            yield_now().await;
-            result
-        };
-        let pieces = stream::iter((0..bytes).step_by(PIECE_BYTES as usize)).map(piece);
-        let results: Vec<_> = pieces.buffer_unordered(PIECES_AT_ONCE).collect().await;
-        // If the client is cut off, a piece may yet land, so no other failure may be reported.
-        results.into_iter().max_by_key(|result| result.as_ref().err().map(Failure::is_closed)).unwrap_or(Ok(()))
+        let piece = |done: u64, bytes: u32| self.transfer(kind, offset, done as usize..done as usize + bytes as usize);
+        self.disk.in_pieces(offset, bytes as u32, PIECES_AT_ONCE, piece).await
     }
 
     /// The guest may change its buffers at any time, so what is checksummed must be a copy.
     fn own_copy(self, part: Range<usize>) -> Result<Bytes, Closed> {
         let (readable, range) = (&self.chain.readable, HEADER_BYTES + part.start..HEADER_BYTES + part.end);
-        let data = if part.len() >= LARGE_WRITE_BYTES {
+        let data = if part.len() >= LARGE_RECORD_BYTES {
             let mut buffer = Buffer::with_capacity(part.len());
             readable.copy_out(self.memory, range, &mut buffer);
             buffer.freeze()

@@ -23,8 +23,6 @@ pub const CHAIN_DESCRIPTORS_MAX: usize = 1024;
 pub const ZEROED_SECTORS_MAX: u32 = 1 << 22;
 /// Pieces of one long request that are under way together. Linux sends at most 1.25 MiB by default.
 pub const PIECES_AT_ONCE: usize = 2;
-/// From here on a write may reach the disk from its own buffer, which is then worth aligning.
-pub const LARGE_WRITE_BYTES: usize = 32 << 10;
 
 /// Requests of one queue that wait for the volume: QEMU's largest ring.
 pub const PARKED_MAX: usize = 1024;

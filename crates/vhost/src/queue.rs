@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{Mutex, MutexGuard, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{unconstrained, yield_now};
 use tokio::time::{Sleep, sleep_until};
 use weft_socket::{Account, Budget, Charge};
@@ -31,16 +31,13 @@ use crate::ring::Ring;
 pub struct Shared {
     pub disk: Arc<Attachment>,
     budget: Arc<Budget>,
-    /// Held by the one request that may wait for memory, and use the last of it. Or a disk with many queues, whose
-    /// volume is slow, could keep it all.
-    precedence: Mutex<()>,
     /// A guest could otherwise fill the log, by resetting its device again and again.
     warning: Once,
 }
 
 impl Shared {
     pub fn new(disk: Arc<Attachment>, budget: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { disk, budget, precedence: Mutex::new(()), warning: Once::new() })
+        Arc::new(Self { disk, budget, warning: Once::new() })
     }
 }
 
@@ -87,8 +84,7 @@ pub async fn run(
         log: None,
         stopping: None,
         is_broken: false,
-        account: Account::new(&shared.budget, &no_output, &charged_bytes),
-        precedence: None,
+        account: Account::new(&shared.budget, Some(shared.disk.listing().share()), &no_output, &charged_bytes),
         launch: |memory: Rc<Memory>, chain, held| async move {
             let _held = held;
             block::perform(&shared.disk, &memory, chain).await
@@ -113,8 +109,6 @@ struct Queue<'a, L, F> {
     stopping: Option<oneshot::Sender<u16>>,
     is_broken: bool,
     account: Account<'a>,
-    /// Between a wait for memory and the start of the request that it was for.
-    precedence: Option<MutexGuard<'a, ()>>,
     /// Makes a request's future. It is a field so that the future's type has a name, `F`, and its box can be reused.
     launch: L,
     spare: Option<Pin<Box<F>>>,
@@ -128,7 +122,7 @@ struct Queue<'a, L, F> {
 
 impl<'a, L, F> Queue<'a, L, F>
 where
-    L: Fn(Rc<Memory>, Chain, (Charge<'a>, Option<MutexGuard<'a, ()>>)) -> F,
+    L: Fn(Rc<Memory>, Chain, Charge<'a>) -> F,
     F: Future<Output = Result<Done, Closed>>,
 {
     async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Order>) -> Result<(), Closed> {
@@ -158,11 +152,7 @@ where
     async fn work(&mut self) -> Result<(), Closed> {
         loop {
             match poll_fn(|context| self.turn(context)).await? {
-                Pause::Memory(bytes) => {
-                    let precedence = self.shared.precedence.lock().await;
-                    self.account.wait(bytes).await;
-                    self.precedence = Some(precedence);
-                }
+                Pause::Memory(bytes) => self.account.wait(bytes).await,
                 Pause::Turn => yield_now().await,
                 Pause::Empty | Pause::Blocked => return Ok(()),
             }
@@ -176,7 +166,6 @@ where
         let pause = self.take_in(context)?;
         let finished = self.parked.len() > parked_before && self.resume(context)?;
         self.show()?;
-        self.precedence = None;
         self.account.settle();
         Poll::Ready(Ok(match pause {
             Pause::Turn | Pause::Memory(_) => pause,
@@ -233,7 +222,7 @@ where
                 Err(broken) => return self.give_up(broken).map(|()| Pause::Blocked),
             };
             let bytes = size_of::<F>() + block::buffer_bytes(&chain);
-            if !self.account.cover(bytes, self.precedence.is_some()) {
+            if !self.account.cover(bytes, self.parked.is_empty()) {
                 return Ok(if self.parked.is_empty() { Pause::Memory(bytes) } else { Pause::Blocked });
             }
             if started == 0 {
@@ -271,7 +260,7 @@ where
 
     fn start(&mut self, chain: Chain, bytes: usize) -> Result<(), Closed> {
         self.ring.take(chain.head);
-        let future = (self.launch)(self.memory.clone(), chain, (self.account.charge(bytes), self.precedence.take()));
+        let future = (self.launch)(self.memory.clone(), chain, self.account.charge(bytes));
         let mut future = match self.spare.take() {
             Some(mut boxed) => {
                 boxed.set(future);

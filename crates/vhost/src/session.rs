@@ -4,13 +4,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::yield_now;
 use tokio::time::sleep;
 use weft_runtime::Core;
-use weft_socket::Budget;
+use weft_socket::{Budget, Hangup, Throttle};
 use weft_volume::{Attachment, Client, Listing, Protocol, Volumes};
 
 use crate::channel::{Channel, Message};
@@ -25,12 +24,13 @@ pub struct Server {
     budget: Arc<Budget>,
     cores: Vec<Core>,
     connections: AtomicUsize,
+    warnings: Throttle,
 }
 
 impl Server {
     pub fn new(volumes: Arc<Volumes>, budget: Arc<Budget>, cores: Vec<Core>) -> Arc<Self> {
         assert!(!cores.is_empty());
-        Arc::new(Self { volumes, budget, cores, connections: AtomicUsize::new(0) })
+        Arc::new(Self { volumes, budget, cores, connections: AtomicUsize::new(0), warnings: Throttle::default() })
     }
 
     /// The cores of a new connection's queues. Each begins on another, from the last, since the first has other work.
@@ -46,7 +46,8 @@ impl Server {
             return;
         };
         let watched = Arc::downgrade(&socket);
-        let is_connected = Box::new(move || watched.upgrade().is_some_and(is_connected));
+        let is_connected =
+            Box::new(move || watched.upgrade().is_some_and(|socket| !Hangup::Sending.has_happened(socket)));
         let client = Client { protocol: Protocol::VhostUserBlk, address: None, nexus: None, is_connected };
         let Ok(disk) = self.volumes.attach(listing, client) else { return };
         let (report, mut failures) = mpsc::unbounded_channel();
@@ -56,7 +57,7 @@ impl Server {
             Some(closed) = failures.recv() => closed,
             ending = disk.ended() => ending.into(),
         };
-        if !matches!(closed, Closed::Left | Closed::Ended(_)) {
+        if !matches!(closed, Closed::Left | Closed::Ended(_)) && self.warnings.may_log() {
             let volume = &disk.listing().description().name;
             tracing::warn!("a vhost-user front end is cut off from volume {volume}: {closed}");
         }
@@ -100,13 +101,9 @@ async fn answer(channel: &Channel<'_>, device: &mut Device, message: Message) ->
     result.map(drop)
 }
 
-fn is_connected(socket: impl AsFd) -> bool {
-    !matches!(poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], Some(&Timespec::default())), Ok(1..))
-}
-
 /// For while the socket is not read.
 async fn hangup(socket: &UnixStream) {
-    while is_connected(socket) {
+    while !Hangup::Sending.has_happened(socket) {
         sleep(HANGUP_POLL).await;
     }
 }

@@ -80,12 +80,13 @@ struct Wait {
 }
 
 impl Volumes {
-    /// It needs no owner: the first request waits for one. A refusal is logged here.
+    /// It needs no owner: the first request waits for one. Refusals are logged here, one a second at most.
     pub fn attach(self: &Arc<Self>, listing: Arc<Listing>, client: Client) -> Result<Arc<Attachment>, Ending> {
         let standing = Standing { front: self.front(), ..Standing::default() }.into();
         let (volumes, greeted, ending) = (self.clone(), OnceCell::new(), SetOnce::new());
         let attachment = Arc::new(Attachment { volumes, listing, client, greeted, standing, ending });
-        attachment.listing.enrol(&attachment).map_err(|ending| attachment.end(ending))?;
+        let refuse = |ending| if self.refusals.may_log() { attachment.end(ending) } else { ending };
+        attachment.listing.enrol(&attachment).map_err(refuse)?;
         Ok(attachment)
     }
 }

@@ -13,6 +13,7 @@ mod limits;
 mod listing;
 mod nearness;
 mod pace;
+mod pieces;
 mod requests;
 pub mod reservation;
 mod sectors;
@@ -28,6 +29,7 @@ pub use limits::{
     REQUEST_BYTES_MAX, RESERVE_LIFETIME, SECTOR_BYTES, VOLUME_BYTES_MAX,
 };
 pub use listing::Listing;
+pub use pieces::{PieceError, merge};
 pub use sectors::Run;
 pub use settings::{Chap, Description, Settings};
 pub use volume::Volume;

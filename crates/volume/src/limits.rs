@@ -10,7 +10,7 @@ pub const VOLUME_BYTES_MAX: u64 = 64 << 40;
 /// Of a read or a write. NBD clients that ask for no limits may assume this much.
 pub const REQUEST_BYTES_MAX: u32 = 32 << 20;
 /// A longer request is cut into pieces of this size. Each is written whole or not at all.
-pub const PIECE_BYTES: u32 = 1 << 20;
+pub const PIECE_BYTES: u32 = weft_socket::PIECE_BYTES as u32;
 /// Of one request to repeat a pattern, which should take about a second at most.
 pub const REPEATED_BYTES_MAX: u64 = 256 << 20;
 /// SCSI counts the sectors of a COMPARE AND WRITE in one byte.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
+use weft_socket::Share;
 
 use crate::limits::SLOTS;
 use crate::{ATTACHMENTS_MAX, Attachment, Description, Ending, Protocol, Volume};
@@ -20,6 +21,7 @@ pub struct Listing {
     pub(crate) moved: Notify,
     pub(crate) slots: [tokio::sync::Mutex<()>; SLOTS],
     pub(crate) next_slot: AtomicUsize,
+    share: Share,
 }
 
 impl Listing {
@@ -32,11 +34,17 @@ impl Listing {
             moved: Notify::new(),
             slots: Default::default(),
             next_slot: AtomicUsize::new(0),
+            share: Share::default(),
         }
     }
 
     pub fn description(&self) -> Arc<Description> {
         self.description.borrow().clone()
+    }
+
+    /// Its part of this node's memory for buffers, over all protocols.
+    pub fn share(&self) -> &Share {
+        &self.share
     }
 
     /// Tells of each later description, such as one with another size.

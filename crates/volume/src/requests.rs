@@ -11,7 +11,7 @@ use crate::call::{Once, Operation, Reply};
 use crate::limits::SLOTS;
 use crate::reservation::{Action, Outcome, Reservations};
 use crate::{
-    Attachment, COMPARED_BYTES_MAX, Error, PIECE_BYTES, REPEATED_BYTES_MAX, REQUEST_BYTES_MAX, Run, SECTOR_BYTES,
+    Attachment, COMPARED_BYTES_MAX, Error, PIECE_BYTES, REPEATED_BYTES_MAX, REQUEST_BYTES_MAX, Run, SECTOR_BYTES, merge,
 };
 
 impl Attachment {
@@ -34,10 +34,7 @@ impl Attachment {
         let pieces = self.pieces(offset, data.len() as u64, REQUEST_BYTES_MAX.into())?;
         // Copies, since one piece in the cache would pin the buffer of them all.
         let part = |done: u64, bytes: u32| own_copy(&data[done as usize..][..bytes as usize]);
-        join_all(pieces.map(|(done, bytes)| self.write_piece(offset + done, part(done, bytes))))
-            .await
-            .into_iter()
-            .collect()
+        merge(join_all(pieces.map(|(done, bytes)| self.write_piece(offset + done, part(done, bytes)))).await)
     }
 
     /// Makes a range of any length a hole, in constant time. It also works in a full pool.
@@ -99,17 +96,6 @@ impl Attachment {
 
     async fn write_piece(&self, offset: u64, data: Bytes) -> Result<(), Error> {
         self.perform(Operation::Write { offset }, data).await.map(drop)
-    }
-
-    /// The start of each piece within the range, and its length. The whole is checked first, so none is written in vain.
-    fn pieces(&self, offset: u64, bytes: u64, bytes_max: u64) -> Result<impl Iterator<Item = (u64, u32)>, Error> {
-        if bytes > bytes_max {
-            return Err(Error::TooLarge);
-        } else if offset.saturating_add(bytes) > self.listing.description().size_bytes {
-            return Err(Error::OutOfRange);
-        }
-        let piece = move |done: u64| (done, (bytes - done).min(PIECE_BYTES.into()) as u32);
-        Ok((0..bytes).step_by(PIECE_BYTES as usize).map(piece))
     }
 
     async fn perform_once(&self, operation: impl FnOnce(Once) -> Operation, data: Bytes) -> Result<Reply, Error> {

@@ -7,6 +7,7 @@ use parking_lot::RwLock;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 use weft_runtime::World;
+use weft_socket::Throttle;
 
 use crate::forward::Cluster;
 use crate::{Description, Listing};
@@ -16,11 +17,13 @@ pub struct Volumes {
     pub(crate) cluster: OnceLock<Cluster>,
     listings: RwLock<BTreeMap<u64, Arc<Listing>>>,
     changed: Notify,
+    pub(crate) refusals: Throttle,
 }
 
 impl Volumes {
     pub fn new(world: Arc<dyn World>) -> Arc<Self> {
-        Arc::new(Self { world, cluster: OnceLock::new(), listings: RwLock::default(), changed: Notify::new() })
+        let (cluster, listings, changed, refusals) = Default::default();
+        Arc::new(Self { world, cluster, listings, changed, refusals })
     }
 
     /// Lists a volume, or brings its description up to date. Requests that wait for an owner try again.

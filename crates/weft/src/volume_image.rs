@@ -29,7 +29,7 @@ const ONLY_LEAKS: i32 = 3;
 const PARTING_PATIENCE: Duration = Duration::from_secs(1);
 const PARTING_POLL: Duration = Duration::from_millis(20);
 /// How files begin that would become a volume of nonsense if they were taken as raw.
-const OTHER_KINDS: [(&[u8], &str); 10] = [
+const OTHER_KINDS: [(&[u8], &str); 12] = [
     (b"KDMV", "a VMDK image"),
     (b"# Disk DescriptorFile", "a VMDK image"),
     (b"vhdxfile", "a VHDX image"),
@@ -39,6 +39,8 @@ const OTHER_KINDS: [(&[u8], &str); 10] = [
     (b"\x1f\x8b\x08", "compressed with gzip"),
     (b"\xfd7zXZ\0", "compressed with xz"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (b"BZh", "compressed with bzip2"),
+    (b"\x04\x22\x4d\x18", "compressed with lz4"),
     (b"PK\x03\x04", "a zip archive"),
 ];
 const QCOW_MAGIC: &[u8] = b"QFI\xfb";

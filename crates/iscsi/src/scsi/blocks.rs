@@ -1,7 +1,7 @@
 //! The commands on sectors that are more than one request to the volume: capacity, verification and provisioning.
 
 use futures_util::future::join_all;
-use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, SECTOR_BYTES};
+use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, SECTOR_BYTES, merge};
 
 use super::operation::locate;
 use super::{Sense, counted, number};
@@ -26,11 +26,16 @@ pub fn capacity(cdb: &[u8; 16], size_bytes: u64) -> Vec<u8> {
 
 /// Reading checks the checksums. `expected` is repeated to the length of the range, unless it is empty.
 pub async fn verify(volume: &Attachment, offset: u64, bytes: u32, expected: &[u8]) -> Result<(), Error> {
-    let stored = volume.read(offset, bytes).await?;
-    match stored.iter().flatten().zip(expected.iter().cycle()).position(|(stored, expected)| stored != expected) {
-        Some(at) => Err(Error::Miscompare { offset: (at % expected.len()) as u32 }),
-        None => Ok(()),
-    }
+    let piece = |done: u64, bytes: u32| async move {
+        let (stored, done) = (volume.read(offset + done, bytes).await?, done as usize);
+        let repeated = expected[done.checked_rem(expected.len()).unwrap_or(0)..].iter().chain(expected.iter().cycle());
+        match stored.iter().flatten().zip(repeated).position(|(stored, expected)| stored != expected) {
+            Some(at) => Err(Error::Miscompare { offset: ((done + at) % expected.len()) as u32 }),
+            None => Ok(()),
+        }
+    };
+    // One at a time, so that the first difference is the one reported.
+    volume.in_pieces(offset, bytes, 1, piece).await
 }
 
 /// The offsets and lengths in an UNMAP's list, without the empty ones.
@@ -48,7 +53,7 @@ pub fn unmapped(list: &[u8], size_bytes: u64) -> Result<Vec<(u64, u64)>, Sense> 
 }
 
 pub async fn unmap(volume: &Attachment, ranges: Vec<(u64, u64)>) -> Result<(), Error> {
-    join_all(ranges.into_iter().map(|(offset, bytes)| volume.zero(offset, bytes))).await.into_iter().collect()
+    merge(join_all(ranges.into_iter().map(|(offset, bytes)| volume.zero(offset, bytes))).await)
 }
 
 /// GET LBA STATUS. The first descriptor starts at the very sector that was asked for, as SBC-3 demands.

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{Notify, watch};
@@ -45,6 +46,10 @@ impl Unit {
 
     pub fn listing(&self) -> &Arc<Listing> {
         self.attachment.listing()
+    }
+
+    pub fn note_unread(&self, time: Duration) {
+        self.attachment.note_unread(time);
     }
 
     pub fn prepare(&self, lun: u64, cdb: &[u8; 16]) -> Result<Operation, Sense> {
@@ -156,7 +161,7 @@ impl Unit {
     async fn perform(&self, operation: Operation, data: Bytes) -> Result<(), Failure> {
         let volume = &*self.attachment;
         Ok(match operation {
-            Operation::Verify { offset, bytes, .. } => blocks::verify(volume, offset, bytes, &data).await,
+            Operation::Verify { offset, bytes, .. } => Box::pin(blocks::verify(volume, offset, bytes, &data)).await,
             Operation::WriteSame { offset, bytes, .. } => {
                 volume.repeat(offset, bytes.into(), data.first_chunk().unwrap_or(&[0; SECTOR_BYTES as usize])).await
             }

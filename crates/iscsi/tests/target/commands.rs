@@ -117,3 +117,15 @@ fn another_unit_number_has_no_device() {
     assert_eq!(ask(&[0xa0, 0, 0, 0, 0, 0, 0, 0, 0, 99]), Ok([&[0, 0, 0, 8][..], &[0; 12]].concat()));
     assert_eq!(ask(&on_range(READ, 0, 512)), fails(Sense::NO_SUCH_UNIT));
 }
+
+#[test]
+fn a_long_verification_names_the_first_difference() {
+    let nodes = Nodes::start(4 * MIB);
+    let (mut initiator, mut data) = (nodes.session(0, "a", ""), noise(1, 3 * MIB));
+    let mut verify = on_range(0x8f, 0, data.len());
+    verify[1] = 2;
+    assert_eq!([initiator.write(0, &data), initiator.tell(&verify, &data)], [GOOD, GOOD]);
+    data[MIB + 7] ^= 1;
+    data[2 * MIB] ^= 1;
+    assert_eq!(initiator.tell(&verify, &data), fails(Sense::miscompare(MIB as u32 + 7)));
+}

@@ -95,7 +95,7 @@ impl Client {
         }
         head.extend(self.take(Chunk::BYTES - SimpleReply::BYTES));
         let Chunk { flags, kind, cookie, length } = Chunk::decode(&mut &head[..]).unwrap();
-        assert_eq!(flags, chunk_flag::DONE);
+        assert!(flags == chunk_flag::DONE || (flags, kind) == (0, chunk::OFFSET_DATA));
         let mut payload = &self.take(length as usize)[..];
         match kind {
             chunk::ERROR => {
@@ -109,7 +109,9 @@ impl Client {
             chunk::BLOCK_STATUS => assert_eq!(Context::decode(&mut payload), Some(Context { id: 1 })),
             _ => assert_eq!((kind, length), (chunk::NONE, 0)),
         }
-        (cookie, Ok(payload.to_vec()))
+        let (last_cookie, end) = if flags == 0 { self.reply(0) } else { (cookie, Ok(Vec::new())) };
+        assert_eq!(last_cookie, cookie);
+        (cookie, end.map(|_| payload.to_vec()))
     }
 
     pub fn call(&self, request: Request, payload: &[u8]) -> Result<Vec<u8>, u32> {

@@ -12,15 +12,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, timeout_at};
 use weft_fs::{Caller, Error, Fs, Handle, NOBODY, Request, Shares};
+use weft_socket::Throttle;
 
 use crate::cluster::{Cluster, Session};
-use crate::limits::{FAULT_LOG_INTERVAL, HOLD_POLL, Limits, WAITING_STEPS_MAX};
+use crate::limits::{HOLD_POLL, Limits, WAITING_STEPS_MAX};
 use crate::transport::Exchange;
 use crate::wire::Chunks;
 use crate::wire::rpc::Credentials;
@@ -31,7 +31,7 @@ pub struct Reach {
     pub cluster: OnceLock<Cluster>,
     pub limits: Limits,
     waiting: Semaphore,
-    fault_logged: Mutex<Option<Instant>>,
+    faults: Throttle,
 }
 
 pub trait Step: Serialize + DeserializeOwned {
@@ -116,7 +116,7 @@ async fn send<S: Step>(
 impl Reach {
     pub fn new(shares: Arc<Shares>, limits: Limits) -> Self {
         let waiting = Semaphore::new(WAITING_STEPS_MAX);
-        Self { shares, cluster: OnceLock::new(), limits, waiting, fault_logged: Mutex::default() }
+        Self { shares, cluster: OnceLock::new(), limits, waiting, faults: Throttle::default() }
     }
 
     /// Gives [`Error::Unavailable`] only after waiting for longer than a failover takes. A change may have run then.
@@ -198,25 +198,16 @@ impl Reach {
     /// A client learns only that there was an I/O error, so its cause goes to the log.
     pub fn log(&self, error: &Error, client: Option<SocketAddr>) {
         if let (Error::Io(cause), Some(client)) = (error, client)
-            && self.may_log()
+            && self.faults.may_log()
         {
             tracing::warn!("a request of {client} failed: {cause}");
         }
     }
 
     pub fn log_stranger(&self, client: SocketAddr) {
-        if self.may_log() {
+        if self.faults.may_log() {
             let host = ipnet::IpNet::from(client.ip());
             tracing::warn!("no share admits {client}; to admit it, run weft share set NAME --allow {host}");
         }
-    }
-
-    fn may_log(&self) -> bool {
-        let mut logged = self.fault_logged.lock();
-        let is_due = logged.is_none_or(|at| at.elapsed() >= FAULT_LOG_INTERVAL);
-        if is_due {
-            *logged = Some(Instant::now());
-        }
-        is_due
     }
 }

@@ -146,8 +146,9 @@ fn a_disk_that_waits_with_large_requests_on_many_queues_leaves_memory_for_others
             guest.current = queue;
             guest.begin_write((queue * data.len()) as u64, &data);
         }
-        eventually(|| node.budget.used_bytes() > 9 << 20);
+        eventually(|| node.budget.used_bytes() > 3 << 20);
         other.write(0, &data[..1 << 20]);
+        eventually(|| node.budget.used_bytes() < 5 << 20);
     });
     for queue in 0..10 {
         guest.current = queue;

@@ -2,7 +2,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use weft_volume::{Error, REQUEST_BYTES_MAX, Run, VOLUME_BYTES_MAX};
+use weft_volume::{Ending, Error, REQUEST_BYTES_MAX, Run, VOLUME_BYTES_MAX, merge};
 
 use crate::rig::{POOL_BYTES, Rig, run};
 use crate::{client, read, with_volume};
@@ -127,5 +127,26 @@ fn a_full_pool_refuses_writes_until_a_discard_gives_space_back() {
         for index in 0..32 {
             disk.write(offset + (index << 20), data.clone()).await.unwrap();
         }
+    });
+}
+
+#[test]
+fn a_piece_that_may_yet_land_outweighs_every_other_failure() {
+    let ended = Err(Error::Ended(Ending::Overtaken));
+    assert_eq!(merge([Ok(()), Err(Error::NoSpace), ended.clone(), Err(Error::OutOfRange)]), ended);
+    assert_eq!(merge([Ok(()), Err(Error::NoSpace), Err(Error::OutOfRange)]), Err(Error::NoSpace));
+}
+
+#[test]
+fn work_in_pieces_lets_other_tasks_run_between_them() {
+    with_volume(4 << 20, async |disk| {
+        let count = std::cell::Cell::new(0);
+        let piece = |_, _| async {
+            count.update(|count| count + 1);
+            Ok::<_, Error>(())
+        };
+        let mut work = std::pin::pin!(disk.in_pieces(0, 4 << 20, 1, piece));
+        assert!(futures_util::FutureExt::now_or_never(&mut work).is_none() && count.get() == 1);
+        assert_eq!((work.await, count.get()), (Ok(()), 4));
     });
 }

@@ -73,11 +73,13 @@ fn an_image_that_names_other_files_or_is_unusable_leaves_no_volume() {
     tool(&rig, "truncate", "-s -500K cut");
     tool(&rig, "mkfifo", "pipe");
     File::create(rig.path("empty")).unwrap();
+    fs::write(rig.path("packed"), b"BZh91AY&SY").unwrap();
     for (file, words) in [
         ("backed", "backing file"),
         ("old", "backing file"),
         ("split", "data file"),
         ("described", "VMDK"),
+        ("packed", "bzip2"),
         ("cut", "end of the file"),
         ("private --format qcow2", "not a qcow2 image"),
         ("pipe", "neither a file"),
