@@ -1,16 +1,20 @@
 //! The virtio block device: its features, its configuration and its requests.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use bytes::{Buf, BufMut, Bytes};
 use weft_disk::Buffer;
 use weft_socket::LARGE_RECORD_BYTES;
-use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, PIECE_BYTES, PieceError, REQUEST_BYTES_MAX, SECTOR_BYTES};
+use weft_volume::{
+    Attachment, Chunks, Error, PHYSICAL_SECTOR_BYTES, PIECE_BYTES, PieceError, REQUEST_BYTES_MAX, SECTOR_BYTES,
+};
 
-use crate::chain::Chain;
+use crate::chain::{Buffers, Chain};
 use crate::error::Closed;
 use crate::limits::{PIECES_AT_ONCE, QUEUES_MAX, SEGMENT_BYTES_MAX, SEGMENTS_MAX, ZEROED_SECTORS_MAX};
 use crate::memory::{Log, Memory};
+use crate::prefetch::prefetch;
 use crate::wire::CONFIG_BYTES_MAX;
 
 const SIZE_MAX: u64 = 1 << 1;
@@ -92,18 +96,32 @@ impl From<Error> for Failure {
     }
 }
 
-/// A request whose status is written, and which the ring does not show yet.
+/// A request that needs no more of the volume.
 pub struct Done {
     pub chain: Chain,
+    memory: Rc<Memory>,
+    /// Of a read in one piece.
+    data: Chunks,
     /// Of the writable buffers before the status, from their start.
     touched_bytes: usize,
-    is_ok: bool,
+    status: u8,
 }
 
 impl Done {
+    pub fn prefetch(&self) {
+        self.data.iter().take(1).for_each(|chunk| prefetch(chunk));
+    }
+
+    /// Writes the data and the status to the guest's memory.
+    pub fn deliver(&self) {
+        let writable = &self.chain.writable;
+        copy_chunks(writable, &self.memory, 0, &self.data);
+        writable.copy_in(&self.memory, writable.bytes - 1, &[self.status]);
+    }
+
     /// The writable bytes that have a new value, up to the first that may not.
     pub fn written_bytes(&self) -> u32 {
-        let data_bytes = if self.is_ok { self.touched_bytes } else { 0 };
+        let data_bytes = if self.status == S_OK { self.touched_bytes } else { 0 };
         (data_bytes + usize::from(data_bytes + 1 == self.chain.writable.bytes)) as u32
     }
 
@@ -119,15 +137,21 @@ pub fn buffer_bytes(chain: &Chain) -> usize {
     chain.list_bytes() + (chain.readable.bytes + chain.writable.bytes).min(PIECES_AT_ONCE * PIECE_BYTES as usize)
 }
 
-pub async fn perform(disk: &Attachment, memory: &Memory, chain: Chain) -> Result<Done, Closed> {
-    let mut touched_bytes = 0;
-    let status = match (Request { disk, memory, chain: &chain }).run(&mut touched_bytes).await {
+pub async fn perform(disk: &Attachment, memory: Rc<Memory>, chain: Chain) -> Result<Done, Closed> {
+    let (mut touched_bytes, mut data) = (0, Chunks::default());
+    let status = match (Request { disk, memory: &memory, chain: &chain }).run(&mut touched_bytes, &mut data).await {
         Ok(()) => S_OK,
         Err(Failure::Status(status)) => status,
         Err(Failure::Closed(closed)) => return Err(closed),
     };
-    chain.writable.copy_in(memory, chain.writable.bytes - 1, &[status]);
-    Ok(Done { chain, touched_bytes, is_ok: status == S_OK })
+    Ok(Done { chain, memory, data, touched_bytes, status })
+}
+
+fn copy_chunks(buffers: &Buffers, memory: &Memory, mut start: usize, chunks: &Chunks) {
+    for chunk in chunks {
+        buffers.copy_in(memory, start, chunk);
+        start += chunk.len();
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -138,7 +162,7 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
-    async fn run(self, touched_bytes: &mut usize) -> Result<(), Failure> {
+    async fn run(self, touched_bytes: &mut usize, data: &mut Chunks) -> Result<(), Failure> {
         let Chain { readable, writable, is_in_memory, .. } = self.chain;
         let given_bytes = readable.bytes.checked_sub(HEADER_BYTES).filter(|_| *is_in_memory).ok_or(INVALID)?;
         let mut header = &self.fields::<HEADER_BYTES>(0)?[..];
@@ -150,6 +174,10 @@ impl Request<'_> {
                 }
                 *touched_bytes = writable.bytes - 1;
                 match bytes <= PIECE_BYTES as usize {
+                    true if kind == T_IN => {
+                        *data = self.disk.read(offset_of(sector)?, bytes as u32).await?;
+                        Ok(())
+                    }
                     true => self.transfer(kind, offset_of(sector)?, 0..bytes).await,
                     false => Box::pin(self.transfer_pieces(kind, offset_of(sector)?, bytes)).await,
                 }
@@ -180,11 +208,7 @@ impl Request<'_> {
         if kind == T_OUT {
             return Ok(self.disk.write(offset, self.own_copy(part)?).await?);
         }
-        let mut start = part.start;
-        for chunk in &self.disk.read(offset, part.len() as u32).await? {
-            self.chain.writable.copy_in(self.memory, start, chunk);
-            start += chunk.len();
-        }
+        copy_chunks(&self.chain.writable, self.memory, part.start, &self.disk.read(offset, part.len() as u32).await?);
         Ok(())
     }
 

@@ -5,14 +5,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::task::{Context, Poll, ready};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{OFlags, fcntl_getfl};
 use tokio::net::unix::pipe::Receiver;
 
 use crate::error::Closed;
 
 pub struct Event {
     file: OwnedFd,
-    may_block: bool,
 }
 
 impl Event {
@@ -21,13 +19,15 @@ impl Event {
         if std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?.as_os_str() != "anon_inode:[eventfd]" {
             return Err(Closed::Notifier);
         }
-        Ok(Self { may_block: !fcntl_getfl(&file)?.contains(OFlags::NONBLOCK), file })
+        Ok(Self { file })
     }
 
     /// If its counter is full, the other side has enough to wake for.
+    ///
+    /// A write would then wait, unless O_NONBLOCK is set, which the front end can clear at any time. Linux refuses
+    /// RWF_NOWAIT for writes to an eventfd, so a front end that fills it between these two calls is not guarded against.
     pub fn signal(&self) {
-        let has_room = || poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1);
-        if !self.may_block || has_room() {
+        if poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1) {
             let _ = rustix::io::write(&self.file, &1u64.to_ne_bytes());
         }
     }

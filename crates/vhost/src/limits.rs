@@ -24,13 +24,15 @@ pub const ZEROED_SECTORS_MAX: u32 = 1 << 22;
 /// Pieces of one long request that are under way together. Linux sends at most 1.25 MiB by default.
 pub const PIECES_AT_ONCE: usize = 2;
 
-/// Requests of one queue that wait for the volume: QEMU's largest ring.
-pub const PARKED_MAX: usize = 1024;
+/// Requests of one queue that wait for the volume, or for older ones: QEMU's largest ring.
+pub const UNANSWERED_MAX: usize = 1024;
 /// Answers are shown to the guest in batches, so that it makes new requests while the rest is served.
 pub const BATCH_REQUESTS: u16 = 8;
 /// A queue lets the core's other tasks run after this much, about a tenth of a millisecond of cached reads.
 pub const TURN_REQUESTS_MAX: usize = 64;
 pub const TURN_BYTES_MAX: usize = 1 << 20;
+/// The start of a read's data that is fetched ahead of its copy. The processor's own prefetching does the rest.
+pub const PREFETCH_BYTES: usize = 8 << 10;
 /// A ring is watched this long for the next request, if the last one came as soon. Sleeping and waking take as long.
 pub const POLL_TIME: Duration = Duration::from_micros(50);
 

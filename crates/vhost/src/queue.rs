@@ -23,7 +23,7 @@ use crate::block::{self, Done};
 use crate::chain::Chain;
 use crate::error::{Broken, Closed};
 use crate::event::{Event, Kicks};
-use crate::limits::{BATCH_REQUESTS, PARKED_MAX, POLL_TIME, TURN_BYTES_MAX, TURN_REQUESTS_MAX};
+use crate::limits::{BATCH_REQUESTS, POLL_TIME, TURN_BYTES_MAX, TURN_REQUESTS_MAX, UNANSWERED_MAX};
 use crate::memory::{Log, Memory};
 use crate::ring::Ring;
 
@@ -87,10 +87,11 @@ pub async fn run(
         account: Account::new(&shared.budget, Some(shared.disk.listing().share()), &no_output, &charged_bytes),
         launch: |memory: Rc<Memory>, chain, held| async move {
             let _held = held;
-            block::perform(&shared.disk, &memory, chain).await
+            block::perform(&shared.disk, memory, chain).await
         },
         spare: None,
         parked: FuturesUnordered::new(),
+        latest: None,
         grace: None,
         idle_since: None,
         is_busy: false,
@@ -113,6 +114,8 @@ struct Queue<'a, L, F> {
     launch: L,
     spare: Option<Pin<Box<F>>>,
     parked: FuturesUnordered<Pin<Box<F>>>,
+    /// Within a turn, the last request that finished. Its data is on its way to the processor while the next one starts.
+    latest: Option<Done>,
     /// Runs while the next request waits for a region to return.
     grace: Option<Pin<Box<Sleep>>>,
     idle_since: Option<Instant>,
@@ -135,6 +138,7 @@ where
             match order {
                 Some(Order::Follow(setup, memory, log, followed)) => {
                     self.ring.follow(&memory, log.clone().zip(setup.used_address))?;
+                    self.ring.keep_order(log.is_some())?;
                     (self.setup, self.memory, self.log) = (setup, memory.into(), log);
                     // The last interrupt may have gone to a former eventfd, or with a former process.
                     self.setup.call.iter().for_each(|call| call.signal());
@@ -165,6 +169,7 @@ where
         let parked_before = self.parked.len();
         let pause = self.take_in(context)?;
         let finished = self.parked.len() > parked_before && self.resume(context)?;
+        self.answer_latest()?;
         self.show()?;
         self.account.settle();
         Poll::Ready(Ok(match pause {
@@ -196,10 +201,11 @@ where
     fn resume(&mut self, context: &mut Context) -> Result<bool, Closed> {
         let mut finished = false;
         while let Poll::Ready(Some(done)) = self.parked.poll_next_unpin(context) {
-            self.answer(&done?)?;
+            self.finish(done?)?;
             finished = true;
         }
         if finished {
+            self.answer_latest()?;
             // Or a busy queue would use its memory again and again while others wait.
             self.account.settle();
         }
@@ -209,7 +215,7 @@ where
     fn take_in(&mut self, context: &mut Context) -> Result<Pause, Closed> {
         let mut turn_bytes = 0;
         for started in 0..TURN_REQUESTS_MAX {
-            if !self.takes_requests() || self.parked.len() >= PARKED_MAX {
+            if !self.takes_requests() || self.ring.unanswered() >= UNANSWERED_MAX {
                 return Ok(Pause::Blocked);
             }
             let Some(chain) = self.ring.peek().transpose() else { return Ok(Pause::Empty) };
@@ -272,7 +278,7 @@ where
         match future.poll_unpin(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(done) => {
                 self.spare = Some(future);
-                self.answer(&done?)
+                self.finish(done?)
             }
             Poll::Pending => {
                 self.parked.push(future);
@@ -281,8 +287,17 @@ where
         }
     }
 
+    fn finish(&mut self, done: Done) -> Result<(), Closed> {
+        self.answer_latest()?;
+        done.prefetch();
+        self.latest = Some(done);
+        Ok(())
+    }
+
     /// The log is the one of this moment, which may have begun after the request did.
-    fn answer(&mut self, done: &Done) -> Result<(), Closed> {
+    fn answer_latest(&mut self) -> Result<(), Closed> {
+        let Some(done) = self.latest.take() else { return Ok(()) };
+        done.deliver();
         self.log.iter().try_for_each(|log| done.mark(log))?;
         self.ring.answer(done.chain.head, done.written_bytes())
     }

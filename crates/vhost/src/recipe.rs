@@ -12,6 +12,8 @@ pub struct Recipe {
     pub qemu_memory: String,
     /// QEMU's arguments for this disk, quoted for a shell.
     pub qemu_disk: String,
+    /// A sentence on what newer versions need instead. No one form suits all that are in use.
+    pub qemu_note: String,
     /// The element for libvirt's `<domain>`.
     pub libvirt_memory: String,
     /// The element for libvirt's `<devices>`, on several lines.
@@ -31,6 +33,10 @@ impl Recipe {
             qemu_disk: format!(
                 "-chardev {} -device vhost-user-blk-pci,chardev={id},num-queues={QUEUES}",
                 for_shell(&chardev)
+            ),
+            qemu_note: format!(
+                "From QEMU 9.2 on, write reconnect-ms={} for reconnect={RECONNECT_SECONDS}.",
+                RECONNECT_SECONDS * 1000
             ),
             libvirt_memory: "<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>".into(),
             libvirt_disk: format!(

@@ -44,6 +44,9 @@ pub struct Ring {
     record: Option<Record>,
     /// Requests that an earlier connection took and did not answer. They come first.
     resumed: VecDeque<u16>,
+    /// Requests that were taken and are not in the used ring, oldest first, with the written bytes of finished ones.
+    taken: VecDeque<(u16, Option<u32>)>,
+    keeps_order: bool,
     next_available: u16,
     /// The guest's index when it was last read.
     available: u16,
@@ -103,6 +106,8 @@ impl Ring {
             log: None,
             record,
             resumed,
+            taken: VecDeque::new(),
+            keeps_order: false,
             next_available,
             available,
             next_used,
@@ -118,6 +123,20 @@ impl Ring {
         self.log = log;
         // An earlier process may have died between a write and its mark.
         self.mark(0, self.layout.event_at(USED_ENTRY_BYTES) + EVENT_BYTES)
+    }
+
+    /// For a migration. If this process dies, the destination gets the used index as its base, and no record. That is
+    /// exact only while no answer has overtaken another. What was overtaken earlier is the first to be answered.
+    pub fn keep_order(&mut self, keeps_order: bool) -> Result<(), Closed> {
+        self.keeps_order = keeps_order;
+        if keeps_order {
+            return Ok(());
+        }
+        (0..self.taken.len()).rev().try_for_each(|index| self.publish(index).map(drop))
+    }
+
+    pub fn unanswered(&self) -> usize {
+        self.taken.len()
     }
 
     pub fn base(&self) -> u16 {
@@ -149,19 +168,34 @@ impl Ring {
     }
 
     pub fn take(&mut self, head: u16) {
+        self.taken.push_back((head, None));
         if self.resumed.pop_front().is_none() {
             self.record.iter_mut().for_each(|record| record.take(head));
             self.next_available = self.next_available.wrapping_add(1);
         }
     }
 
-    /// The guest sees it after [`Self::show`].
+    /// The guest sees it after [`Self::show`], unless it waits for an older request.
     pub fn answer(&mut self, head: u16, written_bytes: u32) -> Result<(), Closed> {
+        let index =
+            self.taken.iter().rposition(|&taken| taken == (head, None)).expect("only what was taken is answered");
+        self.taken[index].1 = Some(written_bytes);
+        if !self.keeps_order {
+            return self.publish(index).map(drop);
+        }
+        while self.publish(0)? {}
+        Ok(())
+    }
+
+    /// Moves a request to the used ring if it is finished, and says whether it was.
+    fn publish(&mut self, index: usize) -> Result<bool, Closed> {
+        let Some(&(head, Some(written_bytes))) = self.taken.get(index) else { return Ok(false) };
+        self.taken.remove(index);
         let (used, at) = (&self.parts.used, self.layout.entry_at(self.next_used, USED_ENTRY_BYTES));
         used.mapping.write(used.at + at, &(u64::from(written_bytes) << 32 | u64::from(head)).to_le_bytes());
         self.record.iter().for_each(|record| record.answer(head));
         self.next_used = self.next_used.wrapping_add(1);
-        self.mark(at, USED_ENTRY_BYTES)
+        self.mark(at, USED_ENTRY_BYTES).map(|()| true)
     }
 
     pub fn unshown(&self) -> u16 {

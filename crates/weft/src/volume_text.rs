@@ -64,11 +64,12 @@ fn admitted(volume: &VolumeInfo) -> String {
 }
 
 fn vhost(volume: &VolumeInfo) -> String {
-    let Recipe { qemu_memory, qemu_disk, libvirt_memory, libvirt_disk } =
+    let Recipe { qemu_memory, qemu_disk, qemu_note, libvirt_memory, libvirt_disk } =
         Recipe::new(&volume.name.to_string(), &printable(&volume.access.vhost_socket.to_string_lossy()));
     format!(
         "For a virtual machine on this node, give QEMU shared memory of any size, and the disk:\n    {qemu_memory}\n    \
-         {qemu_disk}\nOr give libvirt the same, in <domain> and in <devices>:\n    {libvirt_memory}\n    {}",
+         {qemu_disk}\n{qemu_note}\nOr give libvirt the same, in <domain> and in <devices>:\n    \
+         {libvirt_memory}\n    {}",
         libvirt_disk.replace('\n', "\n    ")
     )
 }

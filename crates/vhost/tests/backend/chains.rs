@@ -6,7 +6,7 @@ use weft_vhost::CHAIN_DESCRIPTORS_MAX;
 
 use crate::front::*;
 use crate::guest::*;
-use crate::{Node, VOLUME_BYTES, noise};
+use crate::{Node, VOLUME_BYTES, noise, ring_properties};
 
 #[test]
 fn a_request_that_makes_no_sense_fails_alone_and_changes_nothing() {
@@ -91,4 +91,25 @@ fn random_descriptors_harm_nobody() {
         guest.front.ask(GET_VRING_BASE, &words(&[0, 0]), &[]);
     }
     node.assert_serves_others();
+}
+
+#[test]
+fn random_rings_are_served_or_given_up() {
+    use ring_properties::{ADDRESSES, REGION_BYTES, REGIONS, RING_SIZE, serve_ring};
+    let mut random = StdRng::seed_from_u64(1);
+    let mut served = 0;
+    for _ in 0..3000 {
+        let available = (0..2 + RING_SIZE).flat_map(|_| random.random_range(0..=RING_SIZE).to_le_bytes());
+        let mut memory: Vec<_> = available.collect();
+        memory.resize(ADDRESSES.descriptors as usize, 0);
+        while memory.len() < ring_properties::MEMORY_BYTES {
+            let address = REGIONS[random.random_range(0..3)] + random.random_range(0..=REGION_BYTES / 16) * 16;
+            let bytes = [0, 1, 16, 32, 64, 513, u32::MAX][random.random_range(0..7)];
+            let flags = [NEXT, NEXT, WRITE, WRITE, WRITE | NEXT, INDIRECT][random.random_range(0..6)];
+            memory.extend(descriptor((address, bytes, flags), random.random_range(0..=RING_SIZE)));
+        }
+        memory.insert(0, random.random_range(0..8));
+        served += serve_ring(&memory);
+    }
+    assert!(served > 300, "{served}");
 }

@@ -9,6 +9,7 @@ mod properties;
 mod recipe;
 mod requests;
 mod restarts;
+mod ring_properties;
 #[path = "../../../volume/tests/volume/rig.rs"]
 mod rig;
 

@@ -162,3 +162,16 @@ fn random_messages_are_decoded_or_refused() {
         properties::decode_message(&message(random.random_range(0..45), random.random_range(0..10), &payload));
     }
 }
+
+#[test]
+fn an_eventfd_that_is_later_made_blocking_and_filled_holds_up_nobody() {
+    let node = Node::start();
+    let (guest, call) = (node.boot(), event());
+    rustix::io::ioctl_fionbio(&call, true).unwrap();
+    guest.front.tell(SET_VRING_CALL, &longs(&[0]), &[&call]);
+    await_event(&call);
+    rustix::io::ioctl_fionbio(&call, false).unwrap();
+    (&call).write_all(&(u64::MAX - 1).to_ne_bytes()).unwrap();
+    // It is answered after the queue has repeated its interrupt.
+    guest.set_enabled(true);
+}

@@ -88,3 +88,59 @@ fn a_stop_waits_for_what_was_taken_and_the_destination_does_the_rest() {
     assert_eq!([guest.reap().0, guest.reap().0], [taken.head, left.head]);
     assert_eq!(guest.peek(left.data, 4096), data);
 }
+
+/// It needs no owner, so it would overtake what does. Returns once it is finished.
+fn flush(guest: &mut Guest) -> u16 {
+    let flush = guest.prepare(4, 0, &[], 0);
+    guest.offer(flush.head);
+    eventually(|| guest.status(flush) == OK);
+    // This is answered between two turns.
+    guest.set_enabled(true);
+    flush.head
+}
+
+#[test]
+fn the_destination_answers_each_request_once_if_the_source_dies_while_logging() {
+    let node = Node::start();
+    let mut guest = node.boot();
+    let heads = node.without_owner(|| {
+        let read = guest.begin_read(0, 512);
+        eventually(|| guest.is_in_flight(read.head));
+        start_logging(&guest, LOG_BYTES);
+        let heads = [read.head, flush(&mut guest)];
+        guest.disconnect();
+        heads
+    });
+    assert_eq!(guest.number(guest.queue().used + 2), 0);
+    (guest.front, guest.record) = (node.connect(), node.boot().record);
+    guest.start();
+    start_logging(&guest, LOG_BYTES);
+    assert_eq!(BTreeSet::from([guest.reap().0, guest.reap().0]), heads.into());
+    guest.assert_answers(&[]);
+}
+
+#[test]
+fn a_request_that_was_overtaken_before_logging_is_the_next_to_be_answered() {
+    let node = Node::start();
+    let mut guest = node.boot();
+    let heads = node.without_owner(|| {
+        let (read, early) = (guest.begin_read(0, 512), flush(&mut guest));
+        start_logging(&guest, LOG_BYTES);
+        [early, read.head, flush(&mut guest), flush(&mut guest)]
+    });
+    guest.assert_answers(&heads);
+}
+
+#[test]
+fn answers_that_waited_for_older_ones_are_shown_when_a_migration_is_cancelled() {
+    let node = Node::start();
+    let mut guest = node.boot();
+    start_logging(&guest, LOG_BYTES);
+    let read = node.without_owner(|| {
+        let (read, held) = (guest.begin_read(0, 512), flush(&mut guest));
+        guest.front.tell(SET_FEATURES, &longs(&[guest.features]), &[]);
+        assert_eq!(guest.reap().0, held);
+        read
+    });
+    guest.assert_answers(&[read.head]);
+}

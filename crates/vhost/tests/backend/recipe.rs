@@ -22,3 +22,11 @@ fn the_path_cannot_leave_its_xml_attribute() {
     let xml = Recipe::new("disk", AWKWARD).libvirt_disk;
     assert!(xml.contains("path='/a,b/it&#39;s &#60;$HOME&#62; &#38; &#34;so&#34;&#10;.vhost'>"), "{xml}");
 }
+
+#[test]
+fn the_option_is_also_given_as_newer_versions_of_qemu_need_it() {
+    let recipe = Recipe::new("disk", "/disk.vhost");
+    assert!(
+        recipe.qemu_disk.contains("reconnect=1 ") && recipe.qemu_note.contains("reconnect-ms=1000 for reconnect=1.")
+    );
+}

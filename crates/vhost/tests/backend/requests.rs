@@ -164,3 +164,18 @@ fn deleting_the_volume_closes_the_connection() {
     node.rig.volumes.remove(node.listing.description().id);
     guest.front.assert_closed();
 }
+
+#[test]
+fn each_read_of_a_batch_gets_its_own_data() {
+    let node = Node::start();
+    let (mut guest, data) = (node.boot(), noise(1, 21 * 8192));
+    guest.write(0, &data);
+    guest.set_enabled(false);
+    let reads: Vec<_> = (0..21).map(|index| guest.begin_read(index * 8192, 8192)).collect();
+    guest.set_enabled(true);
+    for _ in &reads {
+        let head = guest.reap().0;
+        let (read, expected) = reads.iter().zip(data.chunks(8192)).find(|(read, _)| read.head == head).unwrap();
+        assert!(guest.status(*read) == OK && guest.peek(read.data, 8192) == expected);
+    }
+}

@@ -9,7 +9,7 @@ use crate::{Node, eventually, noise};
 
 impl Guest {
     /// The back end drops what it was doing, and tidies nothing.
-    fn disconnect(&self) {
+    pub fn disconnect(&self) {
         self.front.socket.shutdown(Shutdown::Write).unwrap();
         self.front.assert_closed();
     }
@@ -22,7 +22,7 @@ impl Guest {
 
     /// Stops the queue, and checks that these requests and no others have been answered since the last look.
     #[track_caller]
-    fn assert_answers(&mut self, expected: &[u16]) {
+    pub fn assert_answers(&mut self, expected: &[u16]) {
         assert_eq!(Vec::from_iter(expected.iter().map(|_| self.reap().0)), expected);
         let offered = self.queue().offered;
         assert_eq!(self.front.ask(GET_VRING_BASE, &words(&[0, 0]), &[]), words(&[0, offered.into()]));
