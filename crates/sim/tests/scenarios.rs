@@ -125,7 +125,7 @@ fn a_cluster_heals_from_every_fault_while_it_is_administered() {
         "direct reads given up",
         "replicas that outlasted a reboot",
     ];
-    assert_passes(Scenario::Cluster, 0..80, &events);
+    assert_passes(Scenario::Cluster, 0..120, &events);
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn room_on_absent_nodes_is_waited_for_and_not_refused() {
 
 #[test]
 fn a_delete_is_answered_when_more_copies_have_overfilled_the_pool() {
-    assert_passes(Scenario::Cluster, [167], &["pools filled"]);
+    assert_passes(Scenario::Cluster, [25, 78, 276], &["pools filled", "changes of copies"]);
 }
 
 #[test]
