@@ -7,12 +7,11 @@ use std::cell::Cell;
 use std::future::{self, poll_fn};
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{AbortRegistration, Abortable};
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
 use tokio::task::yield_now;
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -25,7 +24,7 @@ use crate::limits::{
 use crate::outbox::Outbox;
 use crate::roster::Seat;
 use crate::stall::Stall;
-use crate::{Closed, Connections, Framer, Protocol, Socket, Step};
+use crate::{Closed, Connections, Framer, Protocol, Running, Socket, Step};
 
 /// The head of a large record, and then its body.
 const TURN_READS_MAX: usize = 2;
@@ -53,7 +52,7 @@ pub async fn run<P: Protocol>(
         },
         next: None,
         held_since: None,
-        parked: FuturesUnordered::new(),
+        running: Running::default(),
         has_expected: false,
         supply: Stall::default(),
         tick: None,
@@ -80,7 +79,7 @@ struct Connection<'a, P: Protocol, C, L, F> {
     next: Option<Accepted<'a, P::Request>>,
     /// Since when it has been full or short of memory, and has started no request.
     held_since: Option<Instant>,
-    parked: FuturesUnordered<Pin<Box<F>>>,
+    running: Running<F>,
     /// It has been read whatever memory was left, so it may hold more than the budget covers.
     has_expected: bool,
     /// Of the data that requests wait for. No other record ends it.
@@ -122,8 +121,9 @@ where
         if !self.protocol.is_expecting() {
             self.supply.end();
         }
-        let parked_before = self.parked.len();
+        let parked_before = self.running.parked();
         let pause = self.take_in(context)?;
+        self.running.free_spare();
         match pause {
             Pause::Full | Pause::Memory(_) => _ = self.held_since.get_or_insert_with(Instant::now),
             _ => self.end_hold(),
@@ -131,7 +131,7 @@ where
         if P::DROPS_ABANDONED && self.inbox.is_abandoned {
             return Poll::Ready(Err(Closed::Abandoned));
         }
-        let finished = self.parked.len() > parked_before && self.resume(context)?;
+        let finished = self.running.parked() > parked_before && self.resume(context)?;
         self.protocol.end_turn(context);
         let sent = self.outbox.end_turn(self.inbox.socket, context, ticked)?;
         if self.has_expected {
@@ -170,13 +170,13 @@ where
     }
 
     fn is_idle(&self) -> bool {
-        self.parked.is_empty() && self.outbox.unsent_bytes() == 0
+        self.running.is_empty() && self.outbox.unsent_bytes() == 0
     }
 
     /// Polls the parked requests that are new or were woken, and says whether any finished.
     fn resume(&mut self, context: &mut Context) -> Result<bool, Closed> {
         let mut finished = false;
-        while let Poll::Ready(Some(result)) = self.parked.poll_next_unpin(context) {
+        while let Some(result) = self.running.next_finished(context) {
             result?;
             finished = true;
         }
@@ -189,12 +189,11 @@ where
 
     fn take_in(&mut self, context: &mut Context) -> Result<Pause, Closed> {
         let unsent_bytes_max = self.outbox.unsent_bytes() + TURN_REPLY_BYTES;
-        let mut spare: Option<Pin<Box<F>>> = None;
         let mut work_bytes = 0;
         for started in 0..TURN_REQUESTS_MAX {
             let expecting = self.protocol.is_expecting();
             self.has_expected |= expecting;
-            if self.parked.len() >= CONNECTION_REQUESTS_MAX && !expecting {
+            if self.running.parked() >= CONNECTION_REQUESTS_MAX && !expecting {
                 return Ok(Pause::Full);
             } else if self.outbox.unsent_bytes() >= unsent_bytes_max || work_bytes >= TURN_WORK_BYTES {
                 break;
@@ -223,39 +222,12 @@ where
             if self.account.cover(bytes, idle) || (idle && small_reply) || expecting {
                 self.end_hold();
                 work_bytes += self.protocol.work_bytes(&request.request);
-                self.start(request, bytes, &mut spare)?;
+                self.running.start((self.launch)(request, self.account.charge(bytes))).transpose()?;
             } else {
                 self.next = Some(request);
                 return Ok(Pause::for_memory(bytes, idle));
             }
         }
         Ok(Pause::Turn)
-    }
-
-    fn start(
-        &mut self,
-        request: Accepted<'a, P::Request>,
-        bytes: usize,
-        spare: &mut Option<Pin<Box<F>>>,
-    ) -> Result<(), Closed> {
-        let future = (self.launch)(request, self.account.charge(bytes));
-        let mut future = match spare.take() {
-            Some(mut boxed) => {
-                boxed.set(future);
-                boxed
-            }
-            None => Box::pin(future),
-        };
-        // A parked future is polled again in this turn, and gets its real waker then.
-        match future.poll_unpin(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(result) => {
-                *spare = Some(future);
-                result
-            }
-            Poll::Pending => {
-                self.parked.push(future);
-                Ok(())
-            }
-        }
     }
 }

@@ -15,6 +15,7 @@ mod outbox;
 mod protocol;
 mod queue;
 mod roster;
+mod running;
 mod share;
 mod socket;
 mod stall;
@@ -29,6 +30,7 @@ pub use limits::{
 };
 pub use protocol::{Closed, Protocol, Step};
 pub use queue::{Leased, SendQueue};
+pub use running::Running;
 pub use share::{Portion, Share};
 pub use socket::{Hangup, Socket, Stream};
 pub use throttle::Throttle;

@@ -8,15 +8,14 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, Once};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Instant;
 
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{unconstrained, yield_now};
 use tokio::time::{Sleep, sleep_until};
-use weft_socket::{Account, Budget, Charge};
+use weft_socket::{Account, Budget, Charge, Running};
 use weft_volume::Attachment;
 
 use crate::block::{self, Done};
@@ -89,8 +88,7 @@ pub async fn run(
             let _held = held;
             block::perform(&shared.disk, memory, chain).await
         },
-        spare: None,
-        parked: FuturesUnordered::new(),
+        running: Running::default(),
         latest: None,
         grace: None,
         idle_since: None,
@@ -112,8 +110,7 @@ struct Queue<'a, L, F> {
     account: Account<'a>,
     /// Makes a request's future. It is a field so that the future's type has a name, `F`, and its box can be reused.
     launch: L,
-    spare: Option<Pin<Box<F>>>,
-    parked: FuturesUnordered<Pin<Box<F>>>,
+    running: Running<F>,
     /// Within a turn, the last request that finished. Its data is on its way to the processor while the next one starts.
     latest: Option<Done>,
     /// Runs while the next request waits for a region to return.
@@ -166,15 +163,15 @@ where
     fn turn(&mut self, context: &mut Context) -> Poll<Result<Pause, Closed>> {
         while self.kicks.poll(context)?.is_ready() {}
         self.resume(context)?;
-        let parked_before = self.parked.len();
+        let parked_before = self.running.parked();
         let pause = self.take_in(context)?;
-        let finished = self.parked.len() > parked_before && self.resume(context)?;
+        let finished = self.running.parked() > parked_before && self.resume(context)?;
         self.answer_latest()?;
         self.show()?;
         self.account.settle();
         Poll::Ready(Ok(match pause {
             Pause::Turn | Pause::Memory(_) => pause,
-            _ if self.stopping.is_some() && self.parked.is_empty() && !self.takes_requests() => pause,
+            _ if self.stopping.is_some() && self.running.is_empty() && !self.takes_requests() => pause,
             Pause::Blocked if finished => Pause::Turn,
             Pause::Empty if !self.may_sleep()? => Pause::Turn,
             _ => return Poll::Pending,
@@ -187,7 +184,7 @@ where
 
     /// With an empty ring. It is not watched while requests are parked, which would only take time from their work.
     fn may_sleep(&mut self) -> Result<bool, Closed> {
-        if self.parked.is_empty() {
+        if self.running.is_empty() {
             let now = Instant::now();
             if now - *self.idle_since.get_or_insert(now) < POLL_TIME && self.is_busy {
                 return Ok(false);
@@ -200,7 +197,7 @@ where
     /// Polls the parked requests that are new or were woken, and says whether any finished.
     fn resume(&mut self, context: &mut Context) -> Result<bool, Closed> {
         let mut finished = false;
-        while let Poll::Ready(Some(done)) = self.parked.poll_next_unpin(context) {
+        while let Some(done) = self.running.next_finished(context) {
             self.finish(done?)?;
             finished = true;
         }
@@ -228,8 +225,8 @@ where
                 Err(broken) => return self.give_up(broken).map(|()| Pause::Blocked),
             };
             let bytes = size_of::<F>() + block::buffer_bytes(&chain);
-            if !self.account.cover(bytes, self.parked.is_empty()) {
-                return Ok(if self.parked.is_empty() { Pause::Memory(bytes) } else { Pause::Blocked });
+            if !self.account.cover(bytes, self.running.is_empty()) {
+                return Ok(if self.running.is_empty() { Pause::Memory(bytes) } else { Pause::Blocked });
             }
             if started == 0 {
                 self.ring.decline_kicks()?;
@@ -267,24 +264,7 @@ where
     fn start(&mut self, chain: Chain, bytes: usize) -> Result<(), Closed> {
         self.ring.take(chain.head);
         let future = (self.launch)(self.memory.clone(), chain, self.account.charge(bytes));
-        let mut future = match self.spare.take() {
-            Some(mut boxed) => {
-                boxed.set(future);
-                boxed
-            }
-            None => Box::pin(future),
-        };
-        // A parked future is polled again in this turn, and gets its real waker then.
-        match future.poll_unpin(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(done) => {
-                self.spare = Some(future);
-                self.finish(done?)
-            }
-            Poll::Pending => {
-                self.parked.push(future);
-                Ok(())
-            }
-        }
+        self.running.start(future).map_or(Ok(()), |done| self.finish(done?))
     }
 
     fn finish(&mut self, done: Done) -> Result<(), Closed> {
