@@ -51,7 +51,7 @@ impl Session<'_> {
             match key {
                 "SendTargets" if !std::mem::replace(&mut has_listed, true) => self.list_targets(value, &mut answer),
                 // The one key that may change after the login.
-                "MaxRecvDataSegmentLength" => {
+                "MaxRecvDataSegmentLength" if self.unit.is_some() => {
                     let mut parameters = self.link.parameters.get();
                     parameters.negotiate(key, value, &mut answer);
                     self.link.parameters.set(parameters);

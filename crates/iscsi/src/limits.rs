@@ -14,10 +14,14 @@ pub const FIRST_BURST_BYTES_MAX: u32 = (weft_socket::CONNECTION_BYTES_MAX / WIND
 pub const SEGMENT_BYTES_MAX: u32 = 256 << 10;
 /// More than a whole window leaves unsent, so only an initiator that ignores the window and never reads gets here.
 pub const UNSENT_BYTES_MAX: usize = 3 * weft_socket::CONNECTION_BYTES_MAX;
+/// While more is unsent, a ping's echo has no data, and a discovery session may ask nothing more.
+pub const BACKLOG_BYTES_MAX: usize = 1 << 20;
 /// Of one WRITE SAME. A pattern that is not zeros is really written, and others wait behind it.
 pub const SAME_BYTES_MAX: u32 = 16 << 20;
 /// Of one UNMAP, whose list then is about 4 KiB. A range may have any length.
 pub const UNMAP_RANGES_MAX: usize = 256;
+/// Of them, so many are under way at once, and share a write to the journal.
+pub const UNMAP_AT_ONCE: usize = 8;
 
 /// Of the data in a login PDU, by RFC 7143.
 pub const LOGIN_SEGMENT_BYTES_MAX: u32 = 8192;
@@ -29,6 +33,8 @@ pub const NAME_BYTES_MAX: usize = 223;
 pub const SESSIONS_MAX: usize = 4096;
 /// Anybody may open one, so they are counted apart. Each lasts a moment.
 pub const DISCOVERIES_MAX: usize = 64;
+/// Their own memory, so that strangers take none from clients. A quarter of it holds the longest PDU.
+pub const DISCOVERY_BYTES: usize = 4 << 20;
 
 /// An initiator that has been silent this long is pinged,
 pub const PING_INTERVAL: Duration = Duration::from_secs(15);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use weft_socket::{Closed, Socket};
-use weft_volume::{Attachment, Chap, Client, Ending, Listing, Protocol};
+use weft_volume::{Attachment, Chap, Client, Description, Ending, Listing, Protocol};
 
 use crate::chap::Challenge;
 use crate::limits::{LOGIN_SEGMENT_BYTES_MAX, NAME_BYTES_MAX, SEGMENT_BYTES_MAX, TEXT_BYTES_MAX, WINDOW};
@@ -72,6 +72,11 @@ struct Login<'a> {
     proof: Proof,
     parameters: Parameters,
     has_declared: bool,
+}
+
+/// Whether the volume asks for another secret than the one that was proven.
+pub fn is_outdated(proven: Option<&Chap>, description: &Description) -> bool {
+    description.settings.chap.as_ref().is_some_and(|chap| Some(chap) != proven)
 }
 
 /// Reads no further than the login's end.
@@ -258,6 +263,11 @@ impl Login<'_> {
         is_connected: Box<dyn Fn() -> bool + Send + Sync>,
     ) -> Result<Option<Target>, Refusal> {
         let (Some(listing), Some(initiator)) = (&self.listing, &self.initiator) else { return Ok(None) };
+        // The settings may have changed during the login, which must then not end another session.
+        listing.admit(Protocol::Iscsi, Some(self.address))?;
+        if is_outdated(self.chap.as_ref(), &listing.description()) {
+            return refuse(LoginResponse::AUTHENTICATION_FAILURE, "the volume has a new CHAP secret");
+        }
         let nexus = names::nexus(initiator, isid, self.port);
         let tenancy = self.server.reinstate(listing.description().id, nexus.clone()).await;
         let client =

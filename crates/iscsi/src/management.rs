@@ -1,7 +1,7 @@
 //! Task management. An abort is answered only when none of the aborted changes can land any more.
 //!
 //! Each session has a task set of its own, and a target has one unit. So a reset is an abort of the set that also ends
-//! a RESERVE, and of which the other initiators hear.
+//! a RESERVE, and of which the other initiators hear. Their sessions then fail their own tasks.
 
 use weft_socket::{Closed, Step};
 

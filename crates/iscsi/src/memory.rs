@@ -18,6 +18,7 @@ pub struct Memory<'a> {
 
 pub struct Lease<'a> {
     _shared: Option<(SemaphorePermit<'a>, Portion<'a>)>,
+    _overdraft: Option<SemaphorePermit<'a>>,
     own: [Option<OwnedSemaphorePermit>; 2],
 }
 
@@ -26,11 +27,13 @@ impl<'a> Memory<'a> {
         Self { budget, own: Semaphore::new(CONNECTION_BYTES_MAX).into(), last_resort: Semaphore::new(1).into() }
     }
 
-    pub async fn lease<'b>(&'b self, share: &'b Share, bytes: usize) -> Lease<'b> {
+    /// `None` if the node's overdraft is used up too.
+    pub async fn lease<'b>(&'b self, share: &'b Share, bytes: usize) -> Option<Lease<'b>> {
         let own = self.own.clone().acquire_many_owned(bytes.min(CONNECTION_BYTES_MAX) as u32).await.ok();
         let shared = self.budget.spare_for(share, bytes);
         let last_resort = if shared.is_none() { self.last_resort.clone().acquire_owned().await.ok() } else { None };
-        Lease { _shared: shared, own: [own, last_resort] }
+        let overdraft = if shared.is_none() { Some(self.budget.overdraw(bytes).ok()?) } else { None };
+        Some(Lease { _shared: shared, _overdraft: overdraft, own: [own, last_resort] })
     }
 }
 

@@ -11,7 +11,7 @@ use weft_socket::{Budget, Closed, Connections, HeadFramer, STALL_TIMEOUT, Socket
 use weft_volume::reservation::Nexus;
 use weft_volume::{Listing, Protocol, Volumes};
 
-use crate::limits::{DISCOVERIES_MAX, PING_INTERVAL, SESSIONS_MAX};
+use crate::limits::{DISCOVERIES_MAX, DISCOVERY_BYTES, PING_INTERVAL, SESSIONS_MAX};
 use crate::login::{self, Target};
 use crate::scsi::Unit;
 use crate::session::Session;
@@ -59,8 +59,8 @@ impl Server {
         portals: Arc<dyn Portals>,
         ping_interval: Duration,
     ) -> Arc<Self> {
-        let [sessions, discoveries] =
-            [SESSIONS_MAX, DISCOVERIES_MAX].map(|count_max| Connections::new(budget.clone(), count_max, STALL_TIMEOUT));
+        let sessions = Connections::new(budget, SESSIONS_MAX, STALL_TIMEOUT);
+        let discoveries = Connections::new(Budget::new(DISCOVERY_BYTES).into(), DISCOVERIES_MAX, STALL_TIMEOUT);
         let (warnings, places) = Default::default();
         Arc::new(Self { volumes, portals, sessions, ping_interval, warnings, discoveries, places })
     }
@@ -116,13 +116,14 @@ impl Server {
             }
         };
         let Some((unit, target)) = unit.as_ref().zip(terms.target.as_ref()) else { return serve.await };
+        // What ends the session comes first, so that it gets no further turn.
         let result = tokio::select! {
             biased;
-            result = serve => result,
-            reason = unit.keep() => Err(Closed::because(reason)),
             ending = target.attachment.ended() => Err(Closed::because(ending)),
             () = target.tenancy.superseded() => Err(Closed::because("its initiator has logged in anew")),
             () = secret_changed(target) => Err(Closed::because("the volume has a new CHAP secret")),
+            result = serve => result,
+            reason = unit.keep() => Err(Closed::because(reason)),
         };
         unit.leave(&self.volumes).await;
         result
@@ -131,5 +132,5 @@ impl Server {
 
 async fn secret_changed(target: &Target) {
     let mut descriptions = target.attachment.listing().watch();
-    drop(descriptions.wait_for(|it| it.settings.chap.is_some() && it.settings.chap != target.chap).await);
+    drop(descriptions.wait_for(|it| login::is_outdated(target.chap.as_ref(), it)).await);
 }

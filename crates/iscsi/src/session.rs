@@ -9,7 +9,7 @@ use bytes::{Buf, Bytes};
 use weft_socket::{Closed, Piece, Protocol, SendQueue, Share, Step};
 
 use crate::discovery::Exchange;
-use crate::limits::{PINGS_MAX, UNSENT_BYTES_MAX};
+use crate::limits::{BACKLOG_BYTES_MAX, PINGS_MAX, UNSENT_BYTES_MAX};
 use crate::link::{Head, Link};
 use crate::login::Terms;
 use crate::memory::Memory;
@@ -138,17 +138,26 @@ impl<'a> Session<'a> {
             (Header::Command(command), Some(unit)) => return self.accept_command(unit, command, data),
             (Header::DataOut(header), Some(_)) => self.tasks.receive(&header, &data)?,
             (Header::TaskRequest(request), Some(unit)) => return Ok(self.accept_management(unit, &request)),
-            (Header::NopOut(ping), _) => self.echo(&ping, data),
+            (Header::NopOut(ping), Some(_)) => self.echo(&ping, data),
+            (Header::TextRequest(_), None) if self.has_backlog() => return Err(Fault::protocol("it reads no answers")),
             (Header::TextRequest(request), _) => self.exchange_text(&request, &data)?,
-            (Header::LogoutRequest(request), _) => return Ok(self.accept_logout(&request)),
+            (Header::LogoutRequest(request), unit)
+                if unit.is_some() || request.reason == LogoutRequest::CLOSE_SESSION =>
+            {
+                return Ok(self.accept_logout(&request));
+            }
             _ => return Err(Fault::protocol("a PDU does not belong in this session")),
         }
         Ok(Step::Done)
     }
 
+    fn has_backlog(&self) -> bool {
+        self.link.output.borrow().remaining() > BACKLOG_BYTES_MAX
+    }
+
     fn echo(&self, &NopOut { lun, task_tag, .. }: &NopOut, mut data: Bytes) {
         if task_tag != NO_TAG {
-            data.truncate(self.link.parameters.get().segment_bytes as usize);
+            data.truncate(if self.has_backlog() { 0 } else { self.link.parameters.get().segment_bytes as usize });
             self.link.send(NopIn { lun, task_tag, transfer_tag: NO_TAG, numbers: self.numbers(true) }, &[data]);
         }
     }
@@ -252,5 +261,9 @@ impl<'a> Protocol for Session<'a> {
 
     fn is_expecting(&self) -> bool {
         self.tasks.is_expecting()
+    }
+
+    fn take_supplied_bytes(&self) -> usize {
+        self.tasks.take_supplied_bytes()
     }
 }

@@ -21,6 +21,10 @@ pub struct Tasks {
     expecting: Cell<usize>,
     /// Tasks that later ones must wait for.
     barriers: Cell<usize>,
+    /// Tasks with a lower number must fail.
+    doomed_below: Cell<u64>,
+    /// What bursts have taken in since it was last asked.
+    supplied_bytes: Cell<usize>,
 }
 
 /// The number tells a task from a later one with its tag.
@@ -88,6 +92,10 @@ impl Tasks {
         self.expecting.get() > 0
     }
 
+    pub fn take_supplied_bytes(&self) -> usize {
+        self.supplied_bytes.take()
+    }
+
     pub fn has_barrier(&self) -> bool {
         self.barriers.get() > 0
     }
@@ -124,6 +132,18 @@ impl Tasks {
         self.barriers.set(0);
         self.expecting.set(0);
         !tasks.is_empty()
+    }
+
+    /// Unlike an abort, it leaves each task to receive what it has asked for, and to give a status.
+    pub fn doom_all(&self) {
+        self.doomed_below.set(self.arrivals.get());
+        self.by_tag.borrow_mut().values_mut().for_each(Task::wake);
+    }
+
+    /// `None` if the task is doomed, and `work` then makes no further step.
+    pub async fn unless_doomed<T>(&self, id: TaskId, mut work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+        let is_doomed = || id.number < self.doomed_below.get();
+        poll_fn(|context| if is_doomed() { Poll::Ready(None) } else { work.as_mut().poll(context).map(Some) }).await
     }
 
     /// Runs a task's work, which the other waits here need, and then removes the task. `None` if it is aborted.
@@ -176,6 +196,7 @@ impl Tasks {
         burst.has_gap |= header.data_sn != burst.next_data_sn;
         if !burst.has_gap {
             burst.append(header, data)?;
+            self.supplied_bytes.update(|bytes| bytes + data.len());
         }
         if header.is_final {
             burst.is_open = false;

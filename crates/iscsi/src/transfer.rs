@@ -6,6 +6,7 @@ use bytes::{BufMut, Bytes};
 use weft_disk::Buffer;
 use weft_socket::{Closed, SMALL_BYTES, Step};
 use weft_volume::Chunks;
+use weft_volume::reservation::Attention;
 
 use crate::limits::{IMMEDIATE_MAX, WINDOW};
 use crate::scsi::{Failure, Operation, Sense, Unit};
@@ -40,6 +41,13 @@ impl Command {
         if self.writes { self.expected_bytes } else { 0 }
     }
 
+    /// Whether it expects data to move, and lacks the flag for that. libiscsi's tests demand a good status for a read
+    /// that is flagged as a write, so only the residual tells of that one.
+    fn lacks_direction(&self, operation: &Operation) -> bool {
+        let is_lacking = operation.wanted_bytes() > 0 || (operation.gives_data() && !self.reads);
+        self.expected_bytes > 0 && !self.writes && is_lacking
+    }
+
     fn has_unsolicited_data(&self) -> bool {
         self.writes && !self.is_final
     }
@@ -69,7 +77,8 @@ impl<'a> Session<'a> {
         }
         let lease_bytes = if self.tasks.is_expecting() && memory_bytes > SMALL_BYTES { memory_bytes } else { 0 };
         let job = Job { id, command, data, operation, lease_bytes, requests: 0 };
-        Ok(Step::Run { request: Request::Command(unit, job), reply_bytes: memory_bytes - lease_bytes })
+        let burst_bytes = if command.has_unsolicited_data() { first_burst_bytes } else { 0 };
+        Ok(Step::Run { request: Request::Command(unit, job), reply_bytes: memory_bytes - lease_bytes + burst_bytes })
     }
 
     pub async fn run_command(&self, unit: &Unit, job: &mut Job) -> Result<(), Closed> {
@@ -87,6 +96,7 @@ impl<'a> Session<'a> {
             Err(Failure::Sense(sense)) => fail(sense),
             Err(Failure::Attention(attention)) => fail(attention.into()),
             Err(Failure::Ended(ending)) => return Err(Closed::because(ending)),
+            Err(Failure::Overdrawn) => return Err(Closed::Overdrawn),
         }
         Ok(())
     }
@@ -100,20 +110,42 @@ impl<'a> Session<'a> {
             self.tasks.turn(job.id).await;
         }
         let operation = job.operation?;
+        if job.command.lacks_direction(&operation) {
+            return Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT.into());
+        }
         let bytes = operation.accepted_bytes(job.command.offered_bytes())? as usize;
         let share = unit.listing().share();
-        let lease =
-            if job.lease_bytes > 0 { Some(Box::pin(self.memory.lease(share, job.lease_bytes)).await) } else { None };
+        let lease = match job.lease_bytes {
+            0 => None,
+            bytes => Some(Box::pin(self.memory.lease(share, bytes)).await.ok_or(Failure::Overdrawn)?),
+        };
         let mut data = std::mem::take(&mut job.data);
         if data.len() < bytes {
             data = Box::pin(self.solicit(job, data, bytes)).await?;
         }
         data.truncate(bytes);
-        let mut chunks = unit.execute(operation, data).await?;
+        let outcome = self.tasks.unless_doomed(job.id, pin!(unit.execute(operation, data))).await;
+        let mut chunks = match outcome {
+            Some(Err(Failure::Attention(attention))) => Box::pin(self.attend(unit, attention, operation)).await?,
+            Some(result) => result?,
+            None => {
+                Box::pin(unit.settle()).await?;
+                return Err(Sense::CLEARED_BY_ANOTHER.into());
+            }
+        };
         if let Some((lease, last)) = lease.zip(chunks.last_mut()) {
             lease.extend_to(last);
         }
         Ok(chunks)
+    }
+
+    /// An attention holds back the session's other commands only until it is cleared. So those that it aborts go first.
+    async fn attend(&self, unit: &Unit, attention: Attention, operation: Operation) -> Result<Chunks, Failure> {
+        if matches!(attention, Attention::RegistrationsPreempted | Attention::Reset) {
+            self.tasks.doom_all();
+            unit.settle().await?;
+        }
+        unit.tell(attention, operation).await
     }
 
     async fn solicit(&self, job: &mut Job, first: Bytes, total_bytes: usize) -> Result<Bytes, Sense> {
@@ -147,7 +179,7 @@ impl<'a> Session<'a> {
         let bytes = chunks.iter().map(Bytes::len).sum::<usize>() as u32;
         let total_bytes = if reads { bytes.min(expected_bytes) } else { 0 };
         if total_bytes == 0 {
-            return self.respond(job, bytes, Response::GOOD, &[]);
+            return self.respond(job, if expected_bytes == 0 { bytes } else { 0 }, Response::GOOD, &[]);
         }
         let (mut header, mut rest) = (DataIn { task_tag, transfer_tag: NO_TAG, ..DataIn::default() }, &mut chunks[..]);
         while !header.has_status {

@@ -30,7 +30,7 @@ pub use limits::{
 };
 pub use listing::Listing;
 pub use pieces::{PieceError, merge};
-pub use sectors::Run;
+pub use sectors::{Run, compare};
 pub use settings::{Chap, Description, Settings};
 pub use volume::Volume;
 pub use volumes::Volumes;

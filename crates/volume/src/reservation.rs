@@ -39,7 +39,7 @@ pub enum Denial {
 /// What has happened to a nexus, by SPC-4's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Attention {
-    /// It has lost its RESERVE.
+    /// It has lost its RESERVE, or is registered and another has reset the volume.
     Reset,
     ReservationsPreempted,
     ReservationsReleased,
@@ -72,7 +72,7 @@ pub enum Action {
     Keep,
     /// The session has ended, and a RESERVE with it.
     Leave,
-    /// Ends anybody's RESERVE. Persistent reservations stay.
+    /// Ends anybody's RESERVE. Persistent reservations stay, and the other registrants are told.
     Reset,
     /// The initiator is being told.
     Heed(Attention),
@@ -179,6 +179,7 @@ impl Reservations {
             Action::Keep => require(is_reserver)?,
             Action::Reset => {
                 self.revoke();
+                self.alert_others(nexus, Attention::Reset);
                 self.resets = self.resets.wrapping_add(1);
             }
             Action::Heed(heeded) => self.attentions.retain(|(waiting, it)| (waiting, *it) != (nexus, heeded)),
@@ -261,7 +262,7 @@ impl Reservations {
             let is_victim = |it: &Registrant| it.nexus != *nexus && (victim == 0 || it.key == victim);
             self.remove(nexus, Attention::RegistrationsPreempted, is_victim);
             if earlier != Some(kind) {
-                self.alert_others(nexus);
+                self.alert_others(nexus, Attention::ReservationsReleased);
             }
         } else if victim == 0 {
             return Err(Denial::Incomplete);
@@ -282,7 +283,7 @@ impl Reservations {
     fn release(&mut self, actor: &Nexus) {
         self.registrants.iter_mut().for_each(|registrant| registrant.is_holder = false);
         if self.kind.take().is_some_and(|kind| kind.sharing != Sharing::HolderOnly) {
-            self.alert_others(actor);
+            self.alert_others(actor, Attention::ReservationsReleased);
         }
     }
 
@@ -295,9 +296,9 @@ impl Reservations {
         }
     }
 
-    fn alert_others(&mut self, actor: &Nexus) {
+    fn alert_others(&mut self, actor: &Nexus, attention: Attention) {
         let others: Vec<_> = self.registrants.iter().map(|it| it.nexus.clone()).filter(|it| it != actor).collect();
-        others.into_iter().for_each(|nexus| self.alert(nexus, Attention::ReservationsReleased));
+        others.into_iter().for_each(|nexus| self.alert(nexus, attention));
     }
 
     fn alert(&mut self, nexus: Nexus, attention: Attention) {

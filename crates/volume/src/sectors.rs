@@ -20,6 +20,22 @@ pub struct Run {
     pub is_hole: bool,
 }
 
+/// Compares `stored` with `expected` from `at` on, which starts over at its end. If it is empty, all is equal.
+pub fn compare(stored: &[Bytes], expected: &[u8], mut at: usize) -> Result<(), Error> {
+    for mut chunk in stored.iter().map(|chunk| &chunk[..]) {
+        while !chunk.is_empty() && !expected.is_empty() {
+            at %= expected.len();
+            let (part, rest) = chunk.split_at(chunk.len().min(expected.len() - at));
+            if !expected[at..].starts_with(part) {
+                let equal = part.iter().zip(&expected[at..]).take_while(|(stored, expected)| stored == expected);
+                return Err(Error::Miscompare { offset: (at + equal.count()) as u32 });
+            }
+            (chunk, at) = (rest, at + part.len());
+        }
+    }
+    Ok(())
+}
+
 /// An entry in [`Gate::compared`], which leaves with it.
 struct Comparison<'a> {
     volume: &'a Volume,
@@ -109,10 +125,7 @@ impl Volume {
                 Err(error) => return self.refuse(error).await,
             };
             let located = self.shard.read_latest(|view| view.locate(layout::data(offset), bytes as u32)).await?;
-            let stored = self.shard.fetch(located).await?;
-            if let Some(at) = stored.iter().flatten().zip(data).position(|(stored, expected)| stored != expected) {
-                return Err(Error::Miscompare { offset: at as u32 }.into());
-            }
+            compare(&self.shard.fetch(located).await?, data, 0)?;
             let write = |txn: &mut Transaction| {
                 let mut gate = self.gate.lock();
                 if !gate.compared.iter().any(|(number, _)| *number == comparison.number) {

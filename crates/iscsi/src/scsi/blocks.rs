@@ -1,11 +1,11 @@
 //! The commands on sectors that are more than one request to the volume: capacity, verification and provisioning.
 
-use futures_util::future::join_all;
-use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, SECTOR_BYTES, merge};
+use futures_util::{StreamExt, stream};
+use weft_volume::{Attachment, Error, PHYSICAL_SECTOR_BYTES, SECTOR_BYTES, compare, merge};
 
 use super::operation::locate;
 use super::{Sense, counted, number};
-use crate::limits::UNMAP_RANGES_MAX;
+use crate::limits::{UNMAP_AT_ONCE, UNMAP_RANGES_MAX};
 
 const SECTOR: u64 = SECTOR_BYTES as u64;
 /// Of the lists of UNMAP and GET LBA STATUS.
@@ -27,12 +27,7 @@ pub fn capacity(cdb: &[u8; 16], size_bytes: u64) -> Vec<u8> {
 /// Reading checks the checksums. `expected` is repeated to the length of the range, unless it is empty.
 pub async fn verify(volume: &Attachment, offset: u64, bytes: u32, expected: &[u8]) -> Result<(), Error> {
     let piece = |done: u64, bytes: u32| async move {
-        let (stored, done) = (volume.read(offset + done, bytes).await?, done as usize);
-        let repeated = expected[done.checked_rem(expected.len()).unwrap_or(0)..].iter().chain(expected.iter().cycle());
-        match stored.iter().flatten().zip(repeated).position(|(stored, expected)| stored != expected) {
-            Some(at) => Err(Error::Miscompare { offset: ((done + at) % expected.len()) as u32 }),
-            None => Ok(()),
-        }
+        compare(&volume.read(offset + done, bytes).await?, expected, done as usize)
     };
     // One at a time, so that the first difference is the one reported.
     volume.in_pieces(offset, bytes, 1, piece).await
@@ -53,7 +48,13 @@ pub fn unmapped(list: &[u8], size_bytes: u64) -> Result<Vec<(u64, u64)>, Sense> 
 }
 
 pub async fn unmap(volume: &Attachment, ranges: Vec<(u64, u64)>) -> Result<(), Error> {
-    merge(join_all(ranges.into_iter().map(|(offset, bytes)| volume.zero(offset, bytes))).await)
+    let zeroings = stream::iter(ranges).map(|(offset, bytes)| volume.zero(offset, bytes));
+    merge(zeroings.buffer_unordered(UNMAP_AT_ONCE).collect::<Vec<_>>().await)
+}
+
+/// The most that [`unmap`] holds for a list of this length. A range under way counts as a small request.
+pub fn unmap_memory_bytes(list_bytes: u32) -> u32 {
+    ((list_bytes as usize / DESCRIPTOR_BYTES).min(UNMAP_AT_ONCE) * weft_socket::SMALL_BYTES) as u32
 }
 
 /// GET LBA STATUS. The first descriptor starts at the very sector that was asked for, as SBC-3 demands.

@@ -5,7 +5,7 @@ use weft_volume::{PIECE_BYTES, SECTOR_BYTES};
 
 use super::commands::{Entry, Name};
 use super::reservations::{FULL_STATUS_BYTES_MAX, PARAMETER_BYTES, Service};
-use super::{Sense, number};
+use super::{Sense, blocks, number};
 use crate::limits::{SAME_BYTES_MAX, TRANSFER_BYTES_MAX};
 
 /// Offsets and lengths are in bytes, and lie inside the volume.
@@ -121,6 +121,10 @@ impl Operation {
         }
     }
 
+    pub fn gives_data(&self) -> bool {
+        matches!(self, Self::Read { .. } | Self::Report { bytes_max: 1.., .. })
+    }
+
     /// How much it takes of what the initiator has. Only a write makes do with less, and stores the sectors that come.
     pub fn accepted_bytes(&self, offered_bytes: u32) -> Result<u32, Sense> {
         let wanted_bytes = self.wanted_bytes();
@@ -141,6 +145,7 @@ impl Operation {
             // Its pieces are copies.
             Self::Write { bytes, .. } if bytes > PIECE_BYTES => bytes,
             Self::WriteSame { bytes, has_pattern: true, .. } => bytes.min(PIECE_BYTES),
+            Self::Unmap { list_bytes } => blocks::unmap_memory_bytes(list_bytes),
             Self::Report { name: Name::ReserveIn | Name::GetLbaStatus, bytes_max, .. } => {
                 bytes_max.min(FULL_STATUS_BYTES_MAX)
             }

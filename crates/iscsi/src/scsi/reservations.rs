@@ -35,7 +35,7 @@ pub enum Service {
     Register {
         ignores_key: bool,
     },
-    /// It takes the victim from the list. The victim's commands under way all meet its attention, which also aborts them.
+    /// It takes the victim from the list. The victim's session fails its commands when it meets the attention.
     Preempt(Option<Kind>),
     Change(Change),
 }

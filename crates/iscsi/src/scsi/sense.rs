@@ -20,6 +20,8 @@ pub enum Failure {
     Attention(Attention),
     /// The connection must be closed without an answer.
     Ended(Ending),
+    /// Likewise, for want of memory.
+    Overdrawn,
 }
 
 const MEDIUM_ERROR: u8 = 0x3;
@@ -48,6 +50,8 @@ impl Sense {
     pub const REGISTRATIONS_PREEMPTED: Self = Self::new(UNIT_ATTENTION, 0x2a05);
     pub const CAPACITY_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x2a09);
     pub const SPACE_ALLOCATION_FAILED: Self = Self::new(DATA_PROTECT, 0x2707);
+    /// The command was under way when another initiator preempted its own, or reset the unit.
+    pub const CLEARED_BY_ANOTHER: Self = Self::new(ABORTED_COMMAND, 0x2f00);
     /// The standards call it a protocol service CRC error. The initiator tries again.
     pub const DATA_LOST: Self = Self::new(ABORTED_COMMAND, 0x4705);
 

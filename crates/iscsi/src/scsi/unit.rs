@@ -69,26 +69,30 @@ impl Unit {
         }
     }
 
-    /// `data` is as long as [`Operation::accepted_bytes`] says.
+    /// `data` is as long as [`Operation::accepted_bytes`] says. An attention must go to [`Self::tell`].
     pub async fn execute(&self, operation: Operation, data: Bytes) -> Result<Chunks, Failure> {
-        let result = match operation {
+        match operation {
             Operation::Read { offset, bytes } => self.attachment.read(offset, bytes).await.map_err(Failure::from),
             Operation::Write { offset, .. } if !data.is_empty() => {
                 self.attachment.write(offset, data).await.map(|()| Chunks::new()).map_err(Failure::from)
             }
             // Boxed, since the others would make every command's future larger.
             Operation::Report { name, cdb, bytes_max, has_unit } => {
-                Box::pin(self.report(name, &cdb, bytes_max, has_unit)).await.map(|mut report| {
-                    report.truncate(bytes_max as usize);
-                    Chunks::from_iter([report.into()])
-                })
+                Box::pin(self.report(name, &cdb, bytes_max, has_unit)).await.map(|report| cut(report, bytes_max))
             }
             _ => Box::pin(self.perform(operation, data)).await.map(|()| Chunks::new()),
-        };
-        if let Err(Failure::Attention(attention)) = result {
-            Box::pin(self.heed(attention)).await?;
         }
-        result
+    }
+
+    /// Clears the attention that the operation has met, and gives the operation's outcome.
+    pub async fn tell(&self, attention: Attention, operation: Operation) -> Result<Chunks, Failure> {
+        self.heed(attention).await?;
+        match operation {
+            Operation::Report { name: Name::RequestSense, cdb, bytes_max, .. } => {
+                Ok(cut(sense_report(&cdb, attention.into()), bytes_max))
+            }
+            _ => Err(Failure::Attention(attention)),
+        }
     }
 
     pub async fn settle(&self) -> Result<(), Error> {
@@ -198,8 +202,7 @@ impl Unit {
                 _ => return Err(Sense::INVALID_FIELD_IN_CDB.into()),
             },
             Name::RequestSense => {
-                let sense = if has_unit { self.pending_sense().await? } else { Sense::NO_SUCH_UNIT };
-                if cdb[1] == 0 { sense.encode().into() } else { sense.encode_as_descriptors().into() }
+                sense_report(cdb, if has_unit { self.pending_sense().await? } else { Sense::NO_SUCH_UNIT })
             }
             Name::ReadCapacity => self.check(Access::Describe).await.map(|_| blocks::capacity(cdb, size_bytes))?,
             Name::GetLbaStatus => blocks::status(&self.attachment, cdb, bytes_max, size_bytes).await?,
@@ -213,12 +216,18 @@ impl Unit {
     }
 
     async fn pending_sense(&self) -> Result<Sense, Error> {
-        if let Some(sense) = self.take_attention() {
-            return Ok(sense);
-        }
-        match self.check(Access::Describe).await {
-            Err(Error::Denied(Denial::Attention(attention))) => self.heed(attention).await.map(|()| attention.into()),
-            result => result.map(|_| Sense::NONE),
+        match self.take_attention() {
+            Some(sense) => Ok(sense),
+            None => self.check(Access::Describe).await.map(|_| Sense::NONE),
         }
     }
+}
+
+fn sense_report(cdb: &[u8; 16], sense: Sense) -> Vec<u8> {
+    if cdb[1] == 0 { sense.encode().into() } else { sense.encode_as_descriptors().into() }
+}
+
+fn cut(mut report: Vec<u8>, bytes_max: u32) -> Chunks {
+    report.truncate(bytes_max as usize);
+    Chunks::from_iter([report.into()])
 }

@@ -1,7 +1,7 @@
-use weft_iscsi::wire::Command;
-use weft_iscsi::{Sense, TRANSFER_BYTES_MAX};
+use weft_iscsi::wire::{Command, Header, Response};
+use weft_iscsi::{Operation, Sense, TRANSFER_BYTES_MAX};
 
-use crate::initiator::{GOOD, Initiator, READ, fails, on_range};
+use crate::initiator::{GOOD, Initiator, READ, WRITE, fails, on_range};
 use crate::nodes::Nodes;
 use crate::rig::POOL_BYTES;
 use crate::{MIB, noise};
@@ -128,4 +128,48 @@ fn a_long_verification_names_the_first_difference() {
     data[MIB + 7] ^= 1;
     data[2 * MIB] ^= 1;
     assert_eq!(initiator.tell(&verify, &data), fails(Sense::miscompare(MIB as u32 + 7)));
+}
+
+#[test]
+fn a_verification_against_one_sector_names_the_byte_in_that_sector() {
+    let nodes = Nodes::start(4 * MIB);
+    let (mut initiator, mut data) = (nodes.session(1, "a", ""), noise(1, 512).repeat(3 * 2048));
+    let verify = |mode: u8| [0x2f, mode, 0, 0, 0, 0, 0, 0x18, 0];
+    assert_eq!([initiator.write(0, &data), initiator.tell(&verify(6), &data[..512])], [GOOD, GOOD]);
+    [MIB + 515, 2 * MIB + 1].into_iter().for_each(|at| data[at] ^= 1);
+    assert_eq!([initiator.write(0, &data), initiator.ask(&verify(0), 0)], [GOOD, GOOD]);
+    assert_eq!(initiator.tell(&verify(6), &data[..512]), fails(Sense::miscompare(3)));
+}
+
+#[test]
+fn a_command_without_the_flag_for_its_data_does_not_pass_for_done() {
+    let nodes = Nodes::start(MIB);
+    let mut initiator = nodes.session(0, "a", "");
+    let (write, read) = (on_range(WRITE, 0, 512), on_range(READ, 0, 512));
+    for (cdb, reads) in [(&write[..], false), (&write, true), (&read, false), (&[0x12, 0, 0, 0, 36], false)] {
+        let command = initiator.command(cdb, false, 512);
+        initiator.send(Command { reads, ..command }, &[]);
+        assert_eq!(initiator.finish(&[]), fails(Sense::INVALID_FIELD_IN_COMMAND_UNIT));
+    }
+    let command = initiator.command(&read, true, 512);
+    initiator.send(command, &[]);
+    let answer = initiator.receive().unwrap().0;
+    assert!(matches!(answer, Header::Response(Response { is_underflow: true, residual_bytes: 512, .. })), "{answer:?}");
+}
+
+#[test]
+fn an_unmap_has_few_ranges_under_way_and_is_charged_for_them() {
+    let nodes = Nodes::start(MIB);
+    let (mut initiator, volume) = (nodes.session(0, "a", ""), nodes.rig.volumes.by_name("disk").unwrap().volume());
+    assert_eq!(initiator.write(0, &[1; 256 * 512]), GOOD);
+    nodes.change("disk", |it| it.settings.operations_per_second = 1.try_into().ok());
+    let ranges = (0..256).flat_map(|at: u64| [at, 1 << 32]).flat_map(u64::to_be_bytes);
+    let list = Vec::from_iter([0x10, 6, 0x10, 0, 0, 0, 0, 0].into_iter().chain(ranges));
+    let command = initiator.command(&[0x42, 0, 0, 0, 0, 0, 0, 0x10, 8], true, list.len());
+    initiator.send(command, &list);
+    initiator.ping();
+    assert!(crate::rig::run(&nodes.rig.core, async move || volume.unwrap().take_traffic())[0].1 < 32);
+    assert!(Operation::parse(&command.cdb, MIB as u64).unwrap().memory_bytes(list.len()) >= 32 << 10);
+    nodes.change("disk", |it| it.settings.operations_per_second = None);
+    assert_eq!([initiator.finish(&[]), initiator.read(0, 256 * 512)], [GOOD, Ok(vec![0; 256 * 512])]);
 }

@@ -187,6 +187,14 @@ impl Initiator {
         self.tell(&on_range(WRITE, address, data.len()), data)
     }
 
+    /// A write at the volume's start that waits for its data.
+    pub fn begin_write(&mut self, bytes: usize) -> (Command, ReadyToTransfer) {
+        let command = self.command(&on_range(WRITE, 0, bytes), true, bytes);
+        self.send(command, &[]);
+        let Some((Header::ReadyToTransfer(request), _)) = self.receive() else { panic!("no R2T") };
+        (command, request)
+    }
+
     /// Sends a request for task management.
     pub fn begin_managing(&mut self, function: u8, task: &Command) {
         let (referenced_tag, ref_cmd_sn, cmd_sn) = (task.task_tag, task.cmd_sn, self.cmd_sn);

@@ -1,4 +1,4 @@
-use weft_iscsi::wire::{Header, LoginRequest, LoginResponse, NO_TAG, Reject, TextRequest, text};
+use weft_iscsi::wire::{Header, LoginRequest, LoginResponse, LogoutRequest, NO_TAG, NopOut, Reject, TextRequest, text};
 use weft_volume::Chap;
 
 use crate::MIB;
@@ -151,4 +151,28 @@ fn a_new_login_of_the_same_port_ends_its_old_session() {
     let new = nodes.session(0, "A", "");
     assert_eq!(old.receive(), None);
     [new, other_name, other_node].into_iter().for_each(Initiator::log_out);
+}
+
+#[test]
+fn a_discovery_session_may_only_ask_for_targets_and_close() {
+    let nodes = Nodes::start(MIB);
+    let logout = LogoutRequest { is_immediate: true, reason: LogoutRequest::CLOSE_CONNECTION, ..Default::default() };
+    for header in [Header::from(NopOut { is_immediate: true, ..NopOut::default() }), logout.into()] {
+        let mut initiator = nodes.connect(0);
+        initiator.log_in(DISCOVERY).unwrap();
+        assert_eq!(send_targets(&mut initiator, "x MaxRecvDataSegmentLength=8192"), "MaxRecvDataSegmentLength=Reject ");
+        initiator.send(header, &[]);
+        assert_eq!((initiator.rejection(), initiator.receive()), (Reject::PROTOCOL_ERROR, None));
+    }
+}
+
+#[test]
+fn a_login_that_began_before_a_new_secret_is_refused_and_ends_no_session() {
+    let nodes = Nodes::start(MIB);
+    let (mut late, names) = (nodes.connect(0), format!("InitiatorName=a TargetName={}", nodes.target("disk")));
+    late.step(LoginRequest { stage: 1, ..LoginRequest::default() }, &names).unwrap();
+    set_secret(&nodes, "twelve letters");
+    let mut proven = prove(&nodes, "5", "alice", "twelve letters").unwrap();
+    assert_eq!(late.log_in(""), Err(LoginResponse::AUTHENTICATION_FAILURE));
+    assert_eq!(proven.ask(TEST_UNIT_READY, 0), GOOD);
 }

@@ -4,6 +4,7 @@ mod commands;
 mod initiator;
 mod login;
 mod nodes;
+mod pressure;
 mod properties;
 mod reservations;
 #[path = "../../../volume/tests/volume/rig.rs"]

@@ -6,7 +6,7 @@ use weft_volume::reservation::{Access, Action, Change, Denial, Nexus, Reservatio
 use weft_volume::{Client, Protocol, REGISTRANTS_MAX, RESERVE_LIFETIME};
 
 use crate::MIB;
-use crate::initiator::{CONFLICT, GOOD, Initiator, Outcome, TEST_UNIT_READY, fails};
+use crate::initiator::{CONFLICT, GOOD, Initiator, Outcome, TEST_UNIT_READY, WRITE, fails, on_range};
 use crate::nodes::Nodes;
 use crate::rig::run;
 
@@ -90,6 +90,38 @@ fn a_preempted_host_is_told_once_and_fenced_for_good() {
     assert_eq!(witness.reserve_out(CLEAR, 0, 3, 0), GOOD);
     assert_eq!([taker.try_write(), taker.try_write()], [fails(Sense::RESERVATIONS_PREEMPTED), GOOD]);
     assert_eq!((victim.try_write(), witness.reserve_in(0)), (GOOD, Vec::new()));
+}
+
+#[test]
+fn a_preemption_or_a_reset_fails_the_writes_that_another_host_has_under_way() {
+    for (sense, asks_for_sense) in
+        [(Sense::REGISTRATIONS_PREEMPTED, false), (Sense::REGISTRATIONS_PREEMPTED, true), (Sense::RESET, false)]
+    {
+        let nodes = Nodes::start(MIB);
+        let [mut taker, mut victim, _] = registrants(&nodes, WRITE_EXCLUSIVE);
+        assert_eq!([taker.reserve_out(RELEASE, WRITE_EXCLUSIVE, 1, 0), victim.try_write()], [GOOD, GOOD]);
+        // One waits for its data, and one is held up between the nodes.
+        let (_, request) = victim.begin_write(512);
+        let (trapped, command) = (nodes.trap(), victim.command(&on_range(WRITE, 0, 512), true, 512));
+        victim.send(command, &[2; 512]);
+        let write = trapped.recv().unwrap();
+        if sense == Sense::RESET {
+            taker.manage(TaskRequest::LOGICAL_UNIT_RESET, &Command::default());
+            assert_eq!(taker.ask(TEST_UNIT_READY, 0), fails(sense));
+        } else {
+            assert_eq!(taker.reserve_out(PREEMPT_AND_ABORT, WRITE_EXCLUSIVE, 1, 2), GOOD);
+        }
+        let (first, told) = match asks_for_sense {
+            true => (victim.ask(&[0x03, 0, 0, 0, 18], 18), Ok(sense.encode().into())),
+            false => (victim.read(0, 512), fails(sense)),
+        };
+        let outcomes = [first, victim.finish(&[])];
+        assert!(outcomes.contains(&told) && outcomes.contains(&fails(Sense::CLEARED_BY_ANOTHER)), "{outcomes:?}");
+        nodes.deliver(write);
+        victim.supply(&request, &[3; 512]);
+        assert_eq!([victim.finish(&[]), taker.read(0, 512)], [fails(Sense::CLEARED_BY_ANOTHER), Ok(vec![1; 512])]);
+        assert_eq!(victim.try_write(), GOOD);
+    }
 }
 
 #[test]

@@ -1,8 +1,8 @@
-use weft_iscsi::wire::{Command, Header, ReadyToTransfer, TaskRequest, TaskResponse};
+use weft_iscsi::wire::{Command, TaskRequest, TaskResponse};
 use weft_iscsi::{Sense, WINDOW};
 
 use crate::MIB;
-use crate::initiator::{GOOD, Initiator, READ, TEST_UNIT_READY, WRITE, fails, on_range};
+use crate::initiator::{GOOD, READ, TEST_UNIT_READY, WRITE, fails, on_range};
 use crate::nodes::Nodes;
 
 const ABORTS: [u8; 5] = [
@@ -12,14 +12,6 @@ const ABORTS: [u8; 5] = [
     TaskRequest::LOGICAL_UNIT_RESET,
     TaskRequest::TARGET_WARM_RESET,
 ];
-
-/// A write of the first sector that waits for its data.
-fn begin_write(initiator: &mut Initiator) -> (Command, ReadyToTransfer) {
-    let command = initiator.command(&on_range(WRITE, 0, 512), true, 512);
-    initiator.send(command, &[]);
-    let Some((Header::ReadyToTransfer(request), _)) = initiator.receive() else { panic!("no R2T") };
-    (command, request)
-}
 
 #[test]
 fn an_aborted_write_that_waited_for_an_owner_never_lands() {
@@ -62,7 +54,7 @@ fn an_aborted_write_that_was_held_up_between_nodes_never_lands() {
 fn an_abort_hits_only_its_task_and_reopens_the_window() {
     let nodes = Nodes::start(MIB);
     let mut initiator = nodes.session(0, "a", "");
-    let writes = Vec::from_iter((0..WINDOW).map(|_| begin_write(&mut initiator)));
+    let writes = Vec::from_iter((0..WINDOW).map(|_| initiator.begin_write(512)));
     assert_eq!(initiator.ping().max_cmd_sn, initiator.cmd_sn - 1);
     assert_eq!(initiator.manage(TaskRequest::ABORT_TASK, &writes[0].0), TaskResponse::COMPLETE);
     assert_eq!(initiator.ping().max_cmd_sn, initiator.cmd_sn);
@@ -82,7 +74,7 @@ fn an_abort_hits_only_its_task_and_reopens_the_window() {
 fn an_ordered_command_waits_for_earlier_ones_and_holds_up_later_ones() {
     let nodes = Nodes::start(MIB);
     let mut initiator = nodes.session(0, "a", "");
-    let (_, request) = begin_write(&mut initiator);
+    let (_, request) = initiator.begin_write(512);
     for attribute in [Command::ORDERED, Command::SIMPLE, Command::HEAD_OF_QUEUE] {
         let command = initiator.command(&on_range(READ, 0, 512), false, 512);
         initiator.send(Command { attribute, ..command }, &[]);
