@@ -163,6 +163,7 @@ impl Attachment {
         }
         Box::pin(async {
             if wait.place.is_none() {
+                self.ensure_attached()?;
                 wait.place = Some(self.volumes.queue(self.listing.id, &call.operation, data.len()).await?);
             }
             self.stamp(call, wait)?;
@@ -171,11 +172,13 @@ impl Attachment {
         .await
     }
 
+    fn ensure_attached(&self) -> Result<(), Error> {
+        self.ending.get().map_or(Ok(()), |ending| Err(Error::Ended(ending.clone())))
+    }
+
     /// The last step before a call leaves.
     fn stamp(&self, call: &mut Call, wait: &Wait) -> Result<(), Error> {
-        if let Some(ending) = self.ending.get() {
-            return Err(Error::Ended(ending.clone()));
-        }
+        self.ensure_attached()?;
         let standing = &mut *self.standing.lock();
         (call.front, call.ticket) = (standing.front, standing.ticket);
         // On a network, word that the client has closed its connection may be lost, or wait behind unread data.
