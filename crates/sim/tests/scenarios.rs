@@ -141,7 +141,11 @@ fn data_owners_and_repair_spread_evenly() {
 
 #[test]
 fn a_volume_and_its_data_follow_the_client() {
-    assert_passes(Scenario::Locality, 0..4, &["handovers with a short pause", "extents that one pass left on other nodes"]);
+    assert_passes(
+        Scenario::Locality,
+        0..4,
+        &["handovers with a short pause", "extents that one pass left on other nodes"],
+    );
 }
 
 #[test]

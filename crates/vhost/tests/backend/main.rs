@@ -9,9 +9,9 @@ mod properties;
 mod recipe;
 mod requests;
 mod restarts;
-mod ring_properties;
 #[path = "../../../volume/tests/volume/rig.rs"]
 mod rig;
+mod ring_properties;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;

@@ -12,8 +12,8 @@ mod client;
 #[path = "../../../nfs/tests/server/client4.rs"]
 mod client4;
 mod cluster;
-mod direct;
 mod crashes;
+mod direct;
 mod disks;
 mod distributed;
 #[path = "../node/files.rs"]
