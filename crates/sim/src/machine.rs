@@ -159,7 +159,7 @@ mod tests {
         let node = machine.run(machine.boot(Access::ReadWrite)).unwrap();
         machine.disks[0].state().faults.slowness_micros = Some(4_000_000);
         let work = async {
-            for name in b'a'..b'z' {
+            for name in b'a'..=b'z' {
                 node.shares[0]
                     .create(&root(), None, ROOT, &[name], CreateMode::Guarded, &NewAttributes::default())
                     .await?;
