@@ -136,9 +136,11 @@ fn a_file_in_an_extent_that_is_gone_is_named() {
 #[test]
 fn lost_index_pages_make_the_list_partial_and_hide_nothing_far_from_them() {
     let store = Store::filled(async |fs| {
-        // Enough names and pointers that the lost pages hold nothing else.
-        let (crowded, later) = (directory(fs, ROOT, "crowded").await, directory(fs, ROOT, "later").await);
-        for (parent, name) in [(ROOT, "before"), (crowded, "among"), (later, "after")] {
+        // Enough names and pointers that the lost pages hold nothing else. Names are in a random order within their
+        // directory, so only other directories can keep them apart.
+        let (before, crowded) = (directory(fs, ROOT, "before").await, directory(fs, ROOT, "crowded").await);
+        let (after, later) = (directory(fs, ROOT, "after").await, directory(fs, ROOT, "later").await);
+        for (parent, name) in [(before, "before"), (crowded, "among"), (after, "after")] {
             for number in 0..100 {
                 file(fs, parent, &format!("{name}{number:0200}"), noise(1000 + number, 16)).await;
             }
