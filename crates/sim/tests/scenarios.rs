@@ -131,7 +131,7 @@ fn a_cluster_heals_from_every_fault_while_it_is_administered() {
 #[test]
 fn a_volume_outlives_every_fault_and_no_write_lands_late() {
     let events = ["volume requests given up", "held-up writes that were refused", "volumes grown", "changes of owner"];
-    assert_passes(Scenario::Volumes, 0..40, &events);
+    assert_passes(Scenario::Volumes, (0..40).chain([11299]), &events);
 }
 
 #[test]

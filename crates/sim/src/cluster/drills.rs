@@ -138,7 +138,7 @@ impl Story {
     pub async fn hold_up_write(&self, server: &Server) -> Result<()> {
         let (cluster, world) = (&self.cluster, &self.world);
         let other = cluster.servers().into_iter().find(|it| it.number != server.number).context("no other node")?;
-        let [first, held, last] = [(); 3].map(|()| world.random());
+        let (started, [first, held, last]) = (world.monotonic(), [(); 3].map(|()| world.random()));
         let write = |path: &Path, value| path.send(async move |disk| disk.write(SPARE_OFFSET, filled(value)).await);
         let answer = async |sent: oneshot::Receiver<Result<(), weft_volume::Error>>| {
             within(world, FAILOVER_TIME_MAX, sent).await.context("a write is not answered")?.context("its node ended")
@@ -148,6 +148,11 @@ impl Story {
             let open = path.take().or_else(|| Path::open(cluster, server)).context("a node lacks the volume")?;
             match answer(write(&open, value)).await? {
                 Err(weft_volume::Error::Ended(_)) => {}
+                // The room of what another node has just deleted comes back at its next merge.
+                Err(weft_volume::Error::NoSpace) if world.monotonic() < started + FAILOVER_TIME_MAX => {
+                    self.users.excuse(Error::NoSpace.into())?;
+                    cluster.pause(CALL_PATIENCE).await?;
+                }
                 written => return anyhow::Ok(written.map(|()| open)?),
             }
         };
