@@ -101,16 +101,18 @@ cp_and_rsync_preserve_a_tree_on_a_mount_without_options() {
 }
 
 a_name_that_is_not_utf8_is_the_same_on_both_versions() {
-    mkdir /mnt/three
-    mount -t nfs -o vers=3,nolock "$server:/plain" /mnt/three
+    mkdir -p /mnt/three
+    mount -t nfs -o vers=3,nolock "$server:/files-$version" /mnt/three
     mkdir /mnt/three/bytes
     echo content >/mnt/three/bytes/$'caf\xe9\xff'
-    cd /mnt/plain/bytes || return
+    cd /mnt/files/bytes || return
     same "$(echo *)" $'caf\xe9\xff'
     mv $'caf\xe9\xff' $'\xfe\x80'
     same "$(</mnt/three/bytes/$'\xfe\x80')" content
     rm $'\xfe\x80'
     rmdir /mnt/three/bytes
+    umount /mnt/three
+    cold
 }
 
 owners_are_numbers_that_survive_a_restart() {
@@ -172,7 +174,6 @@ prepare build_32_bit_program
 prepare serve_to a
 prepare new_share plain
 check_on a cp_and_rsync_preserve_a_tree_on_a_mount_without_options
-check_on a a_name_that_is_not_utf8_is_the_same_on_both_versions
 for next in 4.0 4.1 4.2 ''; do
     check_on a an_empty_share_lists_at_once
     check_on a a_directory_that_is_not_empty_stays
@@ -186,6 +187,7 @@ for next in 4.0 4.1 4.2 ''; do
     check_on a the_16th_group_grants_access_and_the_20th_does_not
     check_on a pipes_sockets_and_devices_exist
     check_on a a_sparse_file_takes_about_nothing
+    [[ $version == 3 ]] || check_on a a_name_that_is_not_utf8_is_the_same_on_both_versions
     [[ -z $next ]] || switch_to "$next" a
 done
 suffix='' check stored_data_is_sound
